@@ -1,0 +1,187 @@
+"""Takes a call to its kernel.
+
+The first call of each form is checked and planned. Later ones find their kernel by a key
+made of the operands' types, shapes, strides and dtypes, and skip what cannot have changed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from normops import arguments, frameworks, registry
+from normops.errors import UnavailableError, UnsupportedError
+from normops.frameworks import Framework
+from normops.interface import Backend
+from normops.ops import PARAMETERS, Array, Kernel, Op, Problem
+
+_MAX_PLANS = 4096
+_plans: dict[Hashable, Kernel] = {}
+_signatures: dict[type, Callable[[Array], Hashable]] = {}
+
+
+def run(
+    op: Op,
+    x: Any,
+    b: Any,
+    c: Any,
+    d: Any,
+    eps: float,
+    ndims: int,
+    out: Any,
+    backend: str | Backend | None,
+) -> Any:
+    """Run `op` on the four operands of `op.slots`."""
+    if type(eps) is not float or not 0.0 <= eps < math.inf:
+        eps = arguments.check_eps(eps)
+    if type(ndims) is not int:
+        ndims = arguments.check_ndims(ndims)
+    try:
+        key = (
+            op,
+            ndims,
+            backend,
+            _signatures[type(x)](x),
+            b is None or _signatures[type(b)](b),
+            c is None or _signatures[type(c)](c),
+            d is None or _signatures[type(d)](d),
+            out is None or _signatures[type(out)](out),
+        )
+        kernel = _plans.get(key)
+    except (KeyError, RuntimeError, TypeError):  # A list, a sparse tensor, an odd `backend`.
+        key = kernel = None
+    if kernel is None:
+        return _first_call(op, (x, b, c, d), eps, ndims, out, backend, key)
+    return kernel(x, b, c, d, eps, out)
+
+
+def _first_call(
+    op: Op,
+    values: tuple[Any, ...],
+    eps: float,
+    ndims: int,
+    out: Any,
+    backend: str | Backend | None,
+    key: Hashable,
+) -> Any:
+    if not isinstance(backend, str | Backend | None):
+        raise TypeError(f"backend must be a name or a Backend, got {backend!r}")
+    framework, operands = arguments.accept(op, values)
+    _signatures.update(framework.signatures)
+    x, b, c, d = accepted = [operands.get(name) for name in op.slots]
+    if any(new is not old for new, old in zip(accepted, values, strict=True)):
+        return run(op, x, b, c, d, eps, ndims, out, backend)
+
+    problem = Problem.of(op, framework, operands)
+    arguments.check_shapes(problem.layouts, ndims)
+    out_layout = None if out is None else arguments.check_out(out, framework, problem.x)
+    chosen = _choose(backend, problem.x.device.partition(":")[0])
+    direct = True
+    if 0 in problem.x.shape:
+        kernel = _empty(problem, ndims)
+    elif ndims > 1 or any(len(problem.layouts[p].shape) > 1 for p in PARAMETERS if p in operands):
+        kernel = _flattening(problem, ndims, chosen)
+        direct = ndims == 1 or (out_layout is not None and out_layout.contiguous)
+    else:
+        kernel = _planned(chosen, problem, operands)
+        direct = chosen.writes_out and out_layout is not None and out_layout.contiguous
+    if out is not None:
+        kernel = _into_out(kernel, problem, direct)
+    if key is not None:
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        _plans[key] = kernel
+    return kernel(x, b, c, d, eps, out)
+
+
+def _choose(backend: str | Backend | None, device: str) -> Backend:
+    if backend is None and device not in registry.DEFAULTS:
+        raise UnsupportedError(f"x must be on {' or '.join(registry.DEFAULTS)}, not on {device}")
+    if not isinstance(backend, Backend):
+        backend = registry.get(registry.DEFAULTS[device] if backend is None else backend)
+    if reason := backend.unavailable(device if device in backend.devices else backend.devices[0]):
+        raise UnavailableError(f"backend {backend.name!r} is unavailable: {reason}")
+    return backend
+
+
+def _planned(backend: Backend, problem: Problem, operands: Mapping[str, Array]) -> Kernel:
+    if reason := backend.unsupported(problem):
+        raise UnsupportedError(f"backend {backend.name!r} {reason}")
+    ours = problem.framework
+    if ours.name in backend.frameworks:
+        return ours.guard(backend.plan(problem), problem, backend.differentiable)
+    theirs = frameworks.get(backend.frameworks[0])
+    views = {name: frameworks.share(a, ours, theirs) for name, a in operands.items()}
+    kernel = backend.plan(Problem.of(problem.op, theirs, views))
+    return ours.guard(_sharing(kernel, ours, theirs), problem, False)
+
+
+def _sharing(kernel: Kernel, ours: Framework, theirs: Framework) -> Kernel:
+    """Runs a kernel on views in its own framework."""
+
+    def shared(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
+        x, b, c, d, out = (frameworks.share(a, ours, theirs) for a in (x, b, c, d, out))
+        results = unpack(kernel(x, b, c, d, eps, out))
+        return pack([frameworks.share(result, theirs, ours) for result in results])
+
+    return shared
+
+
+def _empty(problem: Problem, ndims: int) -> Kernel:
+    """No elements: nothing to compute, and sums over no rows are zero."""
+    allocators = problem.allocators(ndims)
+
+    def kernel(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
+        results = [allocate() for allocate in allocators]
+        for result in results:
+            result[...] = 0
+        return pack(results)
+
+    return problem.framework.guard(kernel, problem, False)
+
+
+def _flattening(problem: Problem, ndims: int, backend: Backend) -> Kernel:
+    """Merges the normalised axes into one, and drops gamma's and beta's leading ones."""
+    op, flat = problem.op, (*problem.x.shape[:-ndims], -1)
+    shapes = [shape for shape, _ in problem.results(ndims)]
+    last = (-1,) if op.slots[3] in PARAMETERS else flat
+
+    def kernel(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
+        c = c if c is None else c.reshape(-1)
+        d = d if d is None else d.reshape(last)
+        if ndims == 1 and op.direction == "forward":
+            return run(op, x, b, c, d, eps, 1, out, backend)
+        x, b, out = (a if a is None else a.reshape(flat) for a in (x, b, out))
+        results = unpack(run(op, x, b, c, d, eps, 1, out, backend))
+        return pack([r.reshape(shape) for r, shape in zip(results, shapes, strict=True)])
+
+    return kernel
+
+
+def _into_out(kernel: Kernel, problem: Problem, direct: bool) -> Kernel:
+    """Checks what can differ from call to call, and copies unless the kernel writes `out`."""
+    framework, slots, single = problem.framework, problem.op.slots, len(problem.op.outputs) == 1
+    overlap, empty = framework.overlap, 0 in problem.x.shape
+
+    def into_out(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
+        for slot, operand in enumerate((x, b, c, d)):
+            if operand is not None and not empty and overlap(out, operand):
+                raise ValueError(f"out must not share memory with {slots[slot]}")
+        framework.check_writable(out)
+        results = kernel(x, b, c, d, eps, out if direct else None)
+        if not direct:
+            out[...] = results if single else results[0]
+        return out if single else (out, *results[1:])
+
+    return into_out
+
+
+def unpack(results: Any) -> tuple[Array, ...]:
+    """A kernel's results as a tuple."""
+    return results if isinstance(results, tuple) else (results,)
+
+
+def pack(results: list[Array]) -> Any:
+    """Results as a kernel returns them."""
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,112 @@
+"""The kinds of array, behind one small class each. A framework is imported only when used."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from normops.ops import Array, Kernel, Layout, Problem
+
+_ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor"}
+NAMES = tuple(_ARRAY_TYPES)
+
+
+class Framework(ABC):
+    """What the library needs from a kind of array."""
+
+    name: str
+    signatures: dict[type, Callable[[Array], Hashable]]
+    """For each type that is taken as it is: a quick key that determines the layout."""
+
+    @abstractmethod
+    def layout(self, array: Array) -> Layout: ...
+
+    @abstractmethod
+    def accept(self, name: str, value: Any) -> Array:
+        """The argument `name` as a plain array of a supported dtype, or an error."""
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray[Any], device: str) -> Array:
+        """`array` on `device`; on the CPU a view, if the framework can express it."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """`array` on the host; a view if it is there already."""
+
+    @abstractmethod
+    def view(self, buffer: Array, layout: Layout, offset: int) -> Array:
+        """The array of that layout which starts `offset` bytes into a flat buffer."""
+
+    @abstractmethod
+    def allocator(self, shape: tuple[int, ...], dtype: str, device: str) -> Callable[[], Array]:
+        """A function that returns a new, contiguous, unfilled array."""
+
+    @abstractmethod
+    def dense(self, array: Array, dtype: str) -> Array:
+        """A contiguous copy in `dtype`."""
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    def missing(self, device: str) -> str | None:
+        """Why this framework cannot use `device` here."""
+        return None if device == "cpu" else f"{self.name} arrays cannot be on {device}"
+
+    def tracks_gradient(self, array: Array) -> bool:
+        """Whether a result computed from `array` must carry a gradient."""
+        return False
+
+    def guard(self, kernel: Kernel, problem: Problem, transparent: bool) -> Kernel:
+        """Wrap `kernel` in whatever the framework's own bookkeeping needs.
+
+        A transparent kernel consists of the framework's own operations.
+        """
+        return kernel
+
+    def check_writable(self, out: Array) -> None:  # noqa: B027
+        """Raise if `out` must not be written."""
+
+    def overlap(self, a: Array, b: Array) -> bool:
+        """Whether the address ranges of two arrays meet."""
+        (a_low, a_high), (b_low, b_high) = self._bounds(a), self._bounds(b)
+        return a_low < b_high and b_low < a_high
+
+    def _bounds(self, array: Array) -> tuple[int, int]:
+        layout, start = self.layout(array), self.address(array)
+        spans = [(n - 1) * s for n, s in zip(layout.shape, layout.strides, strict=True)]
+        low = start + sum(span for span in spans if span < 0)
+        return low, low + sum(map(abs, spans)) + layout.itemsize
+
+
+@functools.cache
+def get(name: str) -> Framework:
+    framework: Framework = pkgutil.resolve_name(f"{__name__}.{name}_arrays:FRAMEWORK")
+    return framework
+
+
+def of(value: Any) -> Framework:
+    """The framework that `value` belongs to. Lists and the like count as NumPy's."""
+    for name, array_type in _ARRAY_TYPES.items():
+        if isinstance(value, getattr(sys.modules.get(name), array_type, ())):
+            return get(name)
+    return get("numpy")
+
+
+def share(array: Array, source: Framework, target: Framework) -> Array:
+    """The same memory as an array of another framework."""
+    if source is target or array is None:
+        return array
+    return target.from_numpy(source.to_numpy(array), "cpu")
+
+
+def dtype_error(name: str, dtype: object) -> TypeError:
+    return TypeError(
+        f"{name} must hold real numbers (float64, float32, float16, bfloat16 or integers), "
+        f"got dtype {dtype}"
+    )

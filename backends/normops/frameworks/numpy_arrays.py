@@ -1,0 +1,78 @@
+"""NumPy arrays, and everything that converts to one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from normops import pool
+from normops.dtypes import DTYPES
+from normops.frameworks import Framework, dtype_error
+from normops.ops import Array, Layout
+
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class NumpyArrays(Framework):
+    name = "numpy"
+
+    def __init__(self) -> None:
+        self.signatures = {np.ndarray: attrgetter("shape", "strides", "dtype")}
+
+    def layout(self, array: Array) -> Layout:
+        dtype = _NAMES.get(array.dtype) or str(array.dtype)
+        return Layout(array.shape, array.strides, dtype, "cpu")
+
+    def accept(self, name: str, value: Any) -> Array:
+        if type(value) is not np.ndarray and np.ma.is_masked(value):
+            raise TypeError(f"{name} must not have masked values: fill or remove them first")
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(
+                f"{name} must be rectangular, but its nested lists are ragged"
+            ) from error
+        if array.dtype in _NAMES:
+            return array
+        if array.dtype.kind in "biu":
+            return array.astype(np.float64)
+        if array.dtype.name in DTYPES:
+            return array.astype(DTYPES[array.dtype.name])  # The other byte order.
+        raise dtype_error(name, array.dtype)
+
+    def from_numpy(self, array: NDArray[Any], device: str) -> Array:
+        return array
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def view(self, buffer: Array, layout: Layout, offset: int) -> Array:
+        return np.ndarray(layout.shape, buffer.dtype, buffer, offset, layout.strides)
+
+    def allocator(self, shape: tuple[int, ...], dtype: str, device: str) -> Callable[[], Array]:
+        size = math.prod(shape) * DTYPES[dtype].itemsize
+        if size < pool.SMALLEST:
+            return partial(np.empty, shape, DTYPES[dtype])
+        return partial(pool.empty, shape, DTYPES[dtype], size)
+
+    def dense(self, array: Array, dtype: str) -> Array:
+        return array.astype(DTYPES[dtype], order="C")
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def check_writable(self, out: Array) -> None:
+        if not out.flags.writeable:
+            raise ValueError("out must be writable, but is read-only")
+
+    def overlap(self, a: Array, b: Array) -> bool:
+        return np.may_share_memory(a, b) and np.shares_memory(a, b)
+
+
+FRAMEWORK = NumpyArrays()

@@ -1,0 +1,77 @@
+"""The records that the planner and the compiled code share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+LINE = 64
+TILE_ROWS = 16
+"""The most rows whose statistics are finished together, one in each lane of a vector."""
+RECENT_ROWS = 8
+"""How many rows of dgamma and dbeta are summed plainly before a compensated addition."""
+ARRAYS = ("x", "b", "c", "d", "first", "second", "third", "scratch")
+"""The operands in the order of `Op.slots`, up to three results, and working memory."""
+
+
+def _words(*names: str) -> list[tuple[str, type]]:
+    return [(name, np.int64) for name in names]
+
+
+ARRAY = np.dtype(
+    _words(
+        "address",
+        "outer",  # Bytes from one run of rows to the next.
+        "stride",  # Bytes from row to row within a run.
+        "step",  # Bytes from element to element; zero for an absent gamma or beta.
+        "staging",  # Where in a thread's scratch its rows are made dense; -1 if they are.
+    )
+)
+
+JOB = np.dtype(
+    [
+        *((name, ARRAY) for name in ARRAYS),
+        ("eps", np.float64),
+        *_words(
+            "work",  # Address of work(job, first_row, last_row, slot).
+            "finish",  # Address of finish(job), which follows all work; or zero.
+            "gather",  # Address of the function that makes rows dense; or zero.
+            "rows",
+            "width",
+            "run",  # Rows that are evenly spaced in every operand.
+            "panel",  # Rows made dense at a time.
+            "tile",  # Rows measured at a time.
+            "chunk",  # Rows that a thread takes at a time; zero for its whole share.
+            "lookahead",  # Bytes between an element and the one prefetched with it.
+            "centred",
+            "fused",
+            "streaming",  # Whether results bypass the cache.
+            "sums",  # Where in a thread's scratch the sums over rows start.
+            "compensated",  # Whether a share has more than RECENT_ROWS rows.
+            "release",  # Whether the job is long enough to let go of the GIL.
+            "ndarray",  # Address of NumPy's array type. Other arrays have...
+            "data_ptr",  # ...the method of this name.
+            "threads",
+            "team",  # Address of the team's mailboxes.
+            "parallel",  # Address of GOMP_parallel, to be used in place of the team; or zero.
+            "thread_number",  # Address of omp_get_thread_num.
+            "cursors",  # Address of one cache line per thread: the next row of its share.
+            "deferred",  # Set when rows were left, as NaN, for want of exponent range.
+        ),
+    ]
+)
+
+MAILBOX = np.dtype(
+    {"names": ["state", "lock", "number"], "formats": [np.int64] * 3, "itemsize": 2 * LINE}
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a kernel is compiled for. Everything else is a field of the job."""
+
+    direction: str
+    dtype: str
+    parameter_dtype: str
+    vector_bytes: int

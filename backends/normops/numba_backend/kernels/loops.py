@@ -1,0 +1,137 @@
+"""The three loops that the kernels are made of: over tiles, along a row, and summing a row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from normops.numba_backend.job import LINE
+from normops.numba_backend.kernels.machine import Job, call_address, finish_streaming
+from normops.numba_backend.kernels.primitives import inline
+from normops.numba_backend.kernels.rows import Row, address_of, at, itemsize, lanes, load, zeros
+from normops.numba_backend.kernels.vectors import Vector, lane_sums
+
+
+class Rows(NamedTuple):
+    """Dense rows, `stride` bytes apart."""
+
+    start: Row
+    stride: int
+
+
+class Parameter(NamedTuple):
+    """Gamma or beta. An absent one is a single vector, which the mask keeps the index on."""
+
+    row: Row
+    mask: int
+
+
+@inline
+def parameter(like: Row, array: Any) -> Parameter:
+    return Parameter(at(like, array.address), -1 if array.step else 0)
+
+
+@inline
+def load_parameter(values: Parameter, i: int, count: int) -> Vector:
+    return load(values.row, i & values.mask, count)
+
+
+@inline
+def _panel(job: Job, array: Any, like: Row, first: int, count: int, scratch: int) -> Rows:
+    """`count` rows of one run of an operand, gathered into scratch if they are not dense."""
+    outer, inner = (0, first) if first < job.run else divmod(first, job.run)
+    start = array.address + outer * array.outer + inner * array.stride
+    if array.staging < 0:
+        return Rows(at(like, start), array.stride)
+    dense = scratch + array.staging
+    call_address(job.gather, dense, start, count, job.width, array.stride, array.step)
+    return Rows(at(like, dense), job.width * itemsize(like))
+
+
+@inline
+def _skip(rows: Rows, count: int) -> Rows:
+    return Rows(rows.start + count * rows.stride, rows.stride)
+
+
+@inline
+def for_tiles(
+    process: Callable[..., None], job: Job, first: int, last: int, slot: int, like: Row, state: Any
+) -> None:
+    """Call `process(job, first_row, count, x, b, d, state)` on tiles of consecutive rows."""
+    scratch = job.scratch.address + slot * job.scratch.stride
+    while first < last:
+        run_left = job.run - (first if first < job.run else first % job.run)
+        size = min(last - first, run_left, job.panel)
+        x = _panel(job, job.x, like, first, size, scratch)
+        b = _panel(job, job.b, like, first, size, scratch)
+        d = _panel(job, job.d, like, first, size, scratch)
+        done = 0
+        while done < size:
+            count = min(job.tile, size - done)
+            process(job, first + done, count, _skip(x, done), _skip(b, done), _skip(d, done), state)
+            done += count
+        first += size
+    if job.streaming:
+        finish_streaming()
+
+
+@inline
+def sweep(step: Callable[..., None], out: Row, width: int, streaming: bool, state: Any) -> None:
+    """Call `step(out, i, count, streaming, state)` for each vector of the row `out`."""
+    full = lanes(out)
+    if full * itemsize(out) < LINE:  # Such short vectors are for rows that fit in one.
+        step(out, 0, width, False, state)
+        return
+    streaming = streaming and address_of(out) % itemsize(out) == 0
+    i = 0
+    part = min(width, (-address_of(out) % LINE) // itemsize(out)) if streaming else 0
+    while True:  # The part before the first cache line, whole vectors, and the part left over.
+        if part:
+            step(out, i, part, False, state)
+            i += part
+        while i + full <= width:
+            step(out, i, full, streaming, state)
+            i += full
+        part = width - i
+        if part == 0:
+            return
+
+
+@inline
+def add_compensated(total: Vector, excess: Vector, term: Vector) -> tuple[Vector, Vector]:
+    """Kahan's step: the new total, and by how much it exceeds the exact one."""
+    term = term - excess
+    new = total + term
+    return new, (new - total) - term
+
+
+@inline
+def sum_row(
+    accumulate: Callable[..., tuple[Vector, Vector]], like: Row, width: int, depth: int, state: Any
+) -> Any:
+    """Two sums over a row, from `accumulate(i, count, first_sum, second_sum, state)`.
+
+    Each lane adds `depth` terms plainly and those subtotals with compensation, so the
+    error does not grow with the width.
+    """
+    full = lanes(like)
+    a = b = zeros(like)
+    whole = width - width % full
+    if whole < width:
+        a, b = accumulate(whole, width - whole, a, b, state)
+    if full * itemsize(like) < LINE:
+        return lane_sums(*accumulate(0, width, zeros(like), zeros(like), state))
+    i = 0
+    while i < min(whole, depth * full):
+        a, b = accumulate(i, full, a, b, state)
+        i += full
+    a_excess = b_excess = zeros(like)
+    while i < whole:
+        stop = min(whole, i + depth * full)
+        a_part = b_part = zeros(like)
+        while i < stop:
+            a_part, b_part = accumulate(i, full, a_part, b_part, state)
+            i += full
+        a, a_excess = add_compensated(a, a_excess, a_part)
+        b, b_excess = add_compensated(b, b_excess, b_part)
+    return lane_sums(a, b)

@@ -1,0 +1,96 @@
+"""Two decorators: for functions that Numba compiles, and for ones that emit LLVM IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba.extending import lower_builtin
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+POINTER = I8.as_pointer()
+OPTIONS = {"error_model": "numpy", "_nrt": False, "fastmath": False, "boundscheck": False}
+
+
+def _compiled(function: Function, **options: bool) -> Function:
+    jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS, **options)
+    return cast(Function, jit(function))
+
+
+def inline(function: Function) -> Function:
+    """Compile `function` into each of its callers."""
+    return _compiled(function, forceinline=True)
+
+
+def routine(function: Function) -> Function:
+    """Compile `function` once for each set of argument types."""
+    return _compiled(function)
+
+
+class Value(NamedTuple):
+    """An argument of a primitive: its LLVM value and its Numba type."""
+
+    ir: Any
+    type: Any
+
+
+def primitive(
+    result: Any, implements: object = None, on: Sequence[tuple[Any, ...]] = ()
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make `emit(builder, *values)` a function that compiled code calls without the builder.
+
+    Args:
+        result: The result's Numba type, or a function from the arguments' types to it.
+        implements: The operator that this is, for the classes of argument type in `on`.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def generic(template: object, arguments: tuple[Any, ...], keywords: object) -> Any:
+            if on and not any(all(map(isinstance, arguments, classes)) for classes in on):
+                return None
+            found = result if isinstance(result, types.Type) else result(*arguments)
+            return signature(found, *arguments)
+
+        def lower(context: Any, builder: Any, called: Any, arguments: Sequence[Any]) -> Any:
+            value = emit(builder, *map(Value, arguments, called.args))
+            return context.get_dummy_value() if called.return_type == types.none else value
+
+        key = implements or emit
+        infer_global(key)(type(emit.__name__, (AbstractTemplate,), {"generic": generic}))
+        for classes in on or [(types.VarArg(types.Any),)]:
+            lower_builtin(key, *classes)(lower)
+        return emit
+
+    return decorate
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call an LLVM intrinsic or a C function."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def suffix(vector: Any) -> str:
+    """How the name of an LLVM intrinsic spells a vector type."""
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def constant(vector: Any, value: float) -> Any:
+    return ir.Constant(vector, [value] * vector.count)
+
+
+def shuffle(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+    """The given lanes of `a` followed by `b`."""
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+
+def broadcast(builder: Any, scalar: Any, count: int) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
+    first = builder.insert_element(empty, scalar, I32(0))
+    return shuffle(builder, first, first, [0] * count)

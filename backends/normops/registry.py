@@ -1,0 +1,75 @@
+"""Backends by name. Each is imported on first use, so a broken one affects no other."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from normops.errors import UnavailableError, UnknownBackendError
+from normops.function_backend import backend
+from normops.interface import Backend
+
+Source: TypeAlias = Backend | type[Backend] | Callable[..., Any] | str
+
+ENTRY_POINT_GROUP = "normbench.backends"
+DEFAULTS = {"cpu": "numba"}
+"""The backend that `backend=None` means on each device."""
+
+_sources: dict[str, Source] = {}
+_loaded: dict[str, Backend] = {}
+
+
+def register(name: str, source: Source) -> None:
+    """Add a backend: an instance, a class, a plain function, or "module:name" of one."""
+    if name in _sources:
+        raise ValueError(f"a backend named {name!r} is already registered")
+    _sources[name] = source
+
+
+def names() -> list[str]:
+    """The names of all backends, whether or not they can run here."""
+    _discover()
+    return list(_sources)
+
+
+def get(name: str) -> Backend:
+    """The backend registered as `name`."""
+    if name not in _loaded:
+        if name not in _sources and name not in names():
+            raise UnknownBackendError(f"backend must be one of {', '.join(names())}; got {name!r}")
+        try:
+            loaded = as_backend(_sources[name])
+        except Exception as error:
+            raise UnavailableError(
+                f"backend {name!r} failed to load: {type(error).__name__}: {error}"
+            ) from error
+        loaded.name = name
+        _loaded[name] = loaded
+    return _loaded[name]
+
+
+def as_backend(source: Source) -> Backend:
+    """The backend that `source` stands for."""
+    found = pkgutil.resolve_name(source) if isinstance(source, str) else source
+    if isinstance(found, type) and issubclass(found, Backend):
+        return found()
+    if isinstance(found, Backend):
+        return found
+    if not callable(found):
+        raise TypeError(f"a backend is a function or a Backend, got {type(found).__name__}")
+    return backend()(found)
+
+
+@functools.cache
+def _discover() -> None:
+    from importlib.metadata import entry_points  # Slow, and most programs never need it.
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        _sources.setdefault(entry.name, entry.value)
+
+
+register("numpy", "normops.numpy_backend:NumpyBackend")
+register("numba", "normops.numba_backend:NumbaBackend")
+register("torch", "normops.torch_backend:TorchBackend")
