@@ -11,3 +11,10 @@ class UnavailableError(RuntimeError):
 
 class UnsupportedError(ValueError):
     """The backend runs here, but does not take this call."""
+
+
+class NoMemoryBehindError(UnsupportedError):
+    """Compiled code raises this, and cannot pass a message."""
+
+    def __str__(self) -> str:
+        return "an operand has no memory of its own, as a freed or functionalized tensor has none"

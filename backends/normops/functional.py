@@ -8,7 +8,11 @@ from normops.dispatch import run
 from normops.interface import Backend
 from normops.ops import OPS
 
-_LAYER_NORM = OPS["layer_norm", "forward"]
+_LAYER_NORM, _RMS_NORM = OPS["layer_norm", "forward"], OPS["rms_norm", "forward"]
+_ADD_LAYER_NORM, _ADD_RMS_NORM = OPS["add_layer_norm", "forward"], OPS["add_rms_norm", "forward"]
+# By whether there is a dresidual.
+_LAYER_NORM_BACKWARD = OPS["layer_norm", "backward"], OPS["add_layer_norm", "backward"]
+_RMS_NORM_BACKWARD = OPS["rms_norm", "backward"], OPS["add_rms_norm", "backward"]
 
 
 def layer_norm(
@@ -34,3 +38,85 @@ def layer_norm(
         backend: A registered name. By default the fastest kernel for the device.
     """
     return run(_LAYER_NORM, x, None, gamma, beta, eps, ndims, out, backend)
+
+
+def rms_norm(
+    x: Any,
+    gamma: Any = None,
+    eps: float = 1e-8,
+    *,
+    ndims: int = 1,
+    out: Any = None,
+    backend: str | Backend | None = None,
+) -> Any:
+    """Return `gamma * x / sqrt(mean(x**2) + eps)`. The arguments are those of `layer_norm`."""
+    return run(_RMS_NORM, x, None, gamma, None, eps, ndims, out, backend)
+
+
+def add_layer_norm(
+    x: Any,
+    residual: Any,
+    gamma: Any = None,
+    beta: Any = None,
+    eps: float = 1e-8,
+    *,
+    ndims: int = 1,
+    out: Any = None,
+    backend: str | Backend | None = None,
+) -> Any:
+    """Return `(layer_norm(x + residual), x + residual)`, with the bits of the two steps apart.
+
+    `residual` has the shape and dtype of `x`. `out` takes the first result.
+    """
+    return run(_ADD_LAYER_NORM, x, residual, gamma, beta, eps, ndims, out, backend)
+
+
+def add_rms_norm(
+    x: Any,
+    residual: Any,
+    gamma: Any = None,
+    eps: float = 1e-8,
+    *,
+    ndims: int = 1,
+    out: Any = None,
+    backend: str | Backend | None = None,
+) -> Any:
+    """Return `(rms_norm(x + residual), x + residual)`, as `add_layer_norm` does."""
+    return run(_ADD_RMS_NORM, x, residual, gamma, None, eps, ndims, out, backend)
+
+
+def layer_norm_backward(
+    dy: Any,
+    x: Any,
+    gamma: Any = None,
+    eps: float = 1e-8,
+    *,
+    dresidual: Any = None,
+    ndims: int = 1,
+    out: Any = None,
+    backend: str | Backend | None = None,
+) -> Any:
+    """Return `(dx, dgamma, dbeta)` for the gradient `dy` of `layer_norm`'s result.
+
+    dgamma and dbeta have gamma's shape and dtype; without gamma, x's dtype. After
+    `add_layer_norm`, pass the sum as `x` and the sum's own gradient as `dresidual`, which
+    is added to dx. `out` takes dx.
+    """
+    op = _LAYER_NORM_BACKWARD[dresidual is not None]
+    return run(op, x, dy, gamma, dresidual, eps, ndims, out, backend)
+
+
+def rms_norm_backward(
+    dy: Any,
+    x: Any,
+    gamma: Any = None,
+    eps: float = 1e-8,
+    *,
+    dresidual: Any = None,
+    ndims: int = 1,
+    out: Any = None,
+    backend: str | Backend | None = None,
+) -> Any:
+    """Return `(dx, dgamma)` for `rms_norm`, as `layer_norm_backward` does."""
+    op = _RMS_NORM_BACKWARD[dresidual is not None]
+    return run(op, x, dy, gamma, dresidual, eps, ndims, out, backend)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 LINE = 64
+VECTOR_BYTES = 128
+"""The size of a vector. Rows that fit in less have a variant with shorter ones."""
 TILE_ROWS = 16
 """The most rows whose statistics are finished together, one in each lane of a vector."""
 RECENT_ROWS = 8
@@ -33,6 +35,7 @@ JOB = np.dtype(
     [
         *((name, ARRAY) for name in ARRAYS),
         ("eps", np.float64),
+        ("leeway", np.float64),  # The most that mean**2 / variance may be, measured in one pass.
         *_words(
             "work",  # Address of work(job, first_row, last_row, slot).
             "finish",  # Address of finish(job), which follows all work; or zero.
@@ -44,17 +47,22 @@ JOB = np.dtype(
             "tile",  # Rows measured at a time.
             "chunk",  # Rows that a thread takes at a time; zero for its whole share.
             "lookahead",  # Bytes between an element and the one prefetched with it.
+            "depth",  # Terms that a lane adds plainly before a compensated addition.
             "centred",
             "fused",
             "streaming",  # Whether results bypass the cache.
             "sums",  # Where in a thread's scratch the sums over rows start.
+            "sums_width",  # The width, rounded up to whole vectors.
             "compensated",  # Whether a share has more than RECENT_ROWS rows.
             "release",  # Whether the job is long enough to let go of the GIL.
+            "none",  # Address of None.
             "ndarray",  # Address of NumPy's array type. Other arrays have...
             "data_ptr",  # ...the method of this name.
+            "no_data",  # Address of the exception for an array without memory.
             "threads",
             "team",  # Address of the team's mailboxes.
             "parallel",  # Address of GOMP_parallel, to be used in place of the team; or zero.
+            "member",  # Address of what GOMP_parallel is to run.
             "thread_number",  # Address of omp_get_thread_num.
             "cursors",  # Address of one cache line per thread: the next row of its share.
             "deferred",  # Set when rows were left, as NaN, for want of exponent range.
@@ -74,4 +82,6 @@ class Variant:
     direction: str
     dtype: str
     parameter_dtype: str
-    vector_bytes: int
+    bits: int
+    """The precision of its arithmetic."""
+    lanes: int

@@ -45,8 +45,9 @@ def backward(
     centred: bool,
     dx: Array,
     sums: Sequence[Array],
+    only: Array = None,
 ) -> None:
-    """Writes `dx`, and dgamma and dbeta to as many `sums` as there are."""
+    """Writes `dx`, or `only` some rows of it, and dgamma and dbeta to the `sums` there are."""
     strict, width = _any_float64(x, gamma), x.shape[1]
     weights = None if gamma is None else Scaled.of(gamma, strict)
     columns = [ColumnSums(width) for _ in sums]
@@ -60,9 +61,9 @@ def backward(
         inner = g.value - xhat * _mean_product(g.value, xhat, strict)
         if centred:
             inner -= _mean(g.value, strict)
-        dx[rows] = (Scaled(inner, g.exponent) * rstd).plus(
-            None if dresidual is None else dresidual[rows]
-        )
+        addend = None if dresidual is None else dresidual[rows]
+        block = (Scaled(inner, g.exponent) * rstd).plus(addend)
+        np.copyto(dx[rows], block, "unsafe", True if only is None else only[rows, None])
     for result, column in zip(sums, columns, strict=True):
         result[...] = column.total()
 

@@ -1,4 +1,4 @@
-"""The three loops that the kernels are made of: over tiles, along a row, and summing a row."""
+"""The loops that the kernels are made of: over tiles, along a row, and reducing a row."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from normops.numba_backend.job import LINE
 from normops.numba_backend.kernels.machine import Job, call_address, finish_streaming
 from normops.numba_backend.kernels.primitives import inline
-from normops.numba_backend.kernels.rows import Row, address_of, at, itemsize, lanes, load, zeros
-from normops.numba_backend.kernels.vectors import Vector, lane_sums
+from normops.numba_backend.kernels.rows import Row, address_of, at, is_short, itemsize, lanes, load, zeros
+from normops.numba_backend.kernels.vectors import Vector, lane_sums, larger, largest
 
 
 class Rows(NamedTuple):
@@ -17,6 +17,11 @@ class Rows(NamedTuple):
 
     start: Row
     stride: int
+
+
+@inline
+def row_of(rows: Rows, index: int) -> Row:
+    return rows.start + index * rows.stride
 
 
 class Parameter(NamedTuple):
@@ -50,7 +55,7 @@ def _panel(job: Job, array: Any, like: Row, first: int, count: int, scratch: int
 
 @inline
 def _skip(rows: Rows, count: int) -> Rows:
-    return Rows(rows.start + count * rows.stride, rows.stride)
+    return Rows(row_of(rows, count), rows.stride)
 
 
 @inline
@@ -79,7 +84,7 @@ def for_tiles(
 def sweep(step: Callable[..., None], out: Row, width: int, streaming: bool, state: Any) -> None:
     """Call `step(out, i, count, streaming, state)` for each vector of the row `out`."""
     full = lanes(out)
-    if full * itemsize(out) < LINE:  # Such short vectors are for rows that fit in one.
+    if is_short(out):
         step(out, 0, width, False, state)
         return
     streaming = streaming and address_of(out) % itemsize(out) == 0
@@ -116,11 +121,9 @@ def sum_row(
     """
     full = lanes(like)
     a = b = zeros(like)
-    whole = width - width % full
-    if whole < width:
+    whole = 0 if is_short(like) else width & -full
+    if is_short(like) or whole < width:
         a, b = accumulate(whole, width - whole, a, b, state)
-    if full * itemsize(like) < LINE:
-        return lane_sums(*accumulate(0, width, zeros(like), zeros(like), state))
     i = 0
     while i < min(whole, depth * full):
         a, b = accumulate(i, full, a, b, state)
@@ -135,3 +138,19 @@ def sum_row(
         a, a_excess = add_compensated(a, a_excess, a_part)
         b, b_excess = add_compensated(b, b_excess, b_part)
     return lane_sums(a, b)
+
+
+@inline
+def peak(size: Callable[..., Vector], like: Row, width: int, state: Any) -> Any:
+    """The largest of the magnitudes `size(i, count, state)` along a row, or else NaN."""
+    full, top, i = lanes(like), zeros(like), 0
+    while i + full <= width:
+        top = larger(top, size(i, full, state))
+        i += full
+    return largest(larger(top, size(i, width - i, state)))
+
+
+@inline
+def result_rows(job: Job, array: Any, like: Row, first: int) -> Rows:
+    """The rows of a result, from `first` on."""
+    return Rows(at(like, array.address + first * array.stride), array.stride)

@@ -15,7 +15,7 @@ from numba.core import cgutils, types
 from numba.extending import models, register_model
 
 from normops.dtypes import DTYPES
-from normops.numba_backend.job import LINE, TILE_ROWS
+from normops.numba_backend.job import LINE, TILE_ROWS, VECTOR_BYTES
 from normops.numba_backend.kernels.conversions import STORED, pack, unpack
 from normops.numba_backend.kernels.primitives import (
     I32,
@@ -114,6 +114,13 @@ def lanes(builder: Any, row: Value) -> Any:
 @primitive(types.int64)
 def itemsize(builder: Any, row: Value) -> Any:
     return I64(row.type.storage.itemsize)
+
+
+@primitive(types.boolean)
+def is_short(builder: Any, row: Value) -> Any:
+    """Whether the row is known to fit in one vector."""
+    form = row.type.storage.form
+    return ir.IntType(1)(form.lanes * form.bits < 8 * VECTOR_BYTES)
 
 
 @primitive(types.boolean)

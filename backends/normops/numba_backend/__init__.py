@@ -1,0 +1,20 @@
+"""The tuned CPU backend: explicit vectors and threads, compiled by Numba and cached on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from normops.interface import Backend
+from normops.ops import Kernel, Problem
+
+
+class NumbaBackend(Backend):
+    frameworks = ("numpy", "torch")
+    requires: Mapping[str, str] = {"numba": "pip install numba", "llvmlite": "pip install numba"}
+    writes_out = True
+    tight = True
+
+    def plan(self, problem: Problem) -> Kernel:
+        from normops.numba_backend.calls import plan
+
+        return plan(problem)

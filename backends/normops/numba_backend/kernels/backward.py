@@ -1,0 +1,146 @@
+"""The backward kernel, for every operation and dtype.
+
+With g = dy * gamma:  dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd + dresidual.
+A tile of x and dy comes from memory once, and its three passes find it in the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from normops.numba_backend.job import RECENT_ROWS, TILE_ROWS, Variant
+from normops.numba_backend.kernels import column_sums
+from normops.numba_backend.kernels.loops import (
+    Parameter,
+    Rows,
+    for_tiles,
+    load_parameter,
+    parameter,
+    peak,
+    result_rows,
+    row_of,
+    sum_row,
+    sweep,
+)
+from normops.numba_backend.kernels.machine import Job, job_at, lowest_bit
+from normops.numba_backend.kernels.primitives import inline, routine
+from normops.numba_backend.kernels.rows import Row, is_double, lanes, load, per_row, prefetch, store
+from normops.numba_backend.kernels.statistics import (
+    Statistics,
+    average,
+    defer,
+    measure,
+    standardise,
+    standardiser,
+    tiny,
+)
+from normops.numba_backend.kernels.storage import row_makers
+from normops.numba_backend.kernels.vectors import Vector, at_most, choose, fma, keep, magnitude, muladd
+
+
+def exports(variant: Variant) -> list[Callable[..., None]]:
+    data_at, parameters_at = row_makers(variant)
+
+    def work(address: int, first: int, last: int, slot: int) -> None:
+        job, x = job_at(address), data_at(0)
+        stats = Statistics(per_row(x), per_row(x), per_row(x), per_row(x), per_row(x), per_row(x))
+        recent = column_sums.start(job, x, slot)
+        state = stats, parameter(parameters_at(0), job.c), recent, first
+        for_tiles(_tile, job, first, last, slot, x, state)
+        if job.compensated:
+            column_sums.flush(job, recent)
+
+    def finish(address: int) -> None:
+        column_sums.finish(job_at(address), parameters_at(0))
+
+    return [work, finish]
+
+
+@inline
+def _tile(job: Job, first: int, count: int, x: Rows, dy: Rows, dresidual: Rows, state: Any) -> None:
+    stats, gamma, recent, origin = state
+    width, centred, fused = job.width, job.centred != 0, job.fused != 0
+    measure(job, x, count, stats)
+    for r in range(count):
+        sums = recent, job.sums_width, centred
+        row = row_of(x, r), standardiser(stats, r), row_of(dy, r), gamma, sums, job.lookahead
+        stats.sums[r], stats.squares[r] = sum_row(_project, x.start, width, job.depth, row)
+        if job.compensated and (first + r + 1 - origin) % RECENT_ROWS == 0:
+            column_sums.flush(job, recent)
+    _average(job, count, dy, gamma, stats)
+    dx = result_rows(job, job.first, x.start, first)
+    for r in range(count):
+        factors = stats.sums[r], -stats.squares[r], stats.gain[r] * stats.scale[r]
+        inputs = row_of(x, r), row_of(dy, r), row_of(dresidual, r), fused, job.lookahead
+        terms = inputs, standardiser(stats, r), gamma, factors
+        sweep(_differentiate, row_of(dx, r), width, job.streaming != 0, terms)
+
+
+@inline
+def _project(i: int, count: int, g_sum: Vector, product_sum: Vector, state: Any) -> Any:
+    """Sum g and g * xhat along the row, and add the row to dgamma and dbeta."""
+    x, by, dy_row, gamma, (recent, dbeta_start, centred), lookahead = state
+    prefetch(x + lookahead, i)
+    xhat, dy, full = keep(standardise(load(x, i, count), by), count), load(dy_row, i, count), lanes(x)
+    store(recent, i, full, muladd(dy, xhat, load(recent, i, full)), False)
+    if centred:
+        store(recent, dbeta_start + i, full, dy + load(recent, dbeta_start + i, full), False)
+    g = dy * load_parameter(gamma, i, count)
+    return g_sum + g, muladd(g, xhat, product_sum)
+
+
+@inline
+def _differentiate(dx: Row, i: int, count: int, streaming: bool, state: Any) -> None:
+    (x, dy, dresidual, fused, lookahead), by, gamma, (g_mean, slope, rstd) = state
+    prefetch(dy + lookahead, i)
+    g = load(dy, i, count) * load_parameter(gamma, i, count)
+    inner = muladd(standardise(load(x, i, count), by), slope, g - g_mean)
+    if fused:
+        prefetch(dresidual + lookahead, i)
+        value = fma(inner, rstd, load(dresidual, i, count))
+    else:
+        value = inner * rstd
+    store(dx, i, count, value, streaming)
+
+
+@inline
+def _average(job: Job, count: int, dy: Rows, gamma: Parameter, stats: Statistics) -> None:
+    """Turn the two sums into means, and defer the rows whose terms left the range."""
+    g_mean, slope = average(job, stats.sums), average(job, stats.squares)
+    store(stats.sums, 0, TILE_ROWS, choose(-job.centred, g_mean, 0.0), False)
+    store(stats.squares, 0, TILE_ROWS, slope, False)
+    size, low = magnitude(g_mean) + magnitude(slope), tiny(dy.start)
+    rstd = load(stats.gain, 0, TILE_ROWS) * load(stats.scale, 0, TILE_ROWS)
+    high = 2.0**950 if is_double(dy.start) else 2.0**85
+    every = (1 << count) - 1
+    unsafe = every & ~((size <= high) & (low <= rstd) & (rstd <= 1 / low))
+    small = every & (size <= low)
+    if small:
+        unsafe |= _underflowing(job, small, dy, gamma)
+    defer(job, stats, unsafe)
+
+
+@routine
+def _underflowing(job: Job, rows: int, dy: Rows, gamma: Parameter) -> int:
+    """Of rows whose means are next to nothing, those where g is tiny but not exactly zero."""
+    found = 0
+    while rows:
+        r = lowest_bit(rows)
+        rows ^= 1 << r
+        state = row_of(dy, r), gamma
+        if peak(_smaller_factor, dy.start, job.width, state) != 0:
+            found |= (peak(_g_size, dy.start, job.width, state) < tiny(dy.start)) << r
+    return found
+
+
+@inline
+def _smaller_factor(i: int, count: int, state: Any) -> Vector:
+    dy, gamma = state
+    return at_most(magnitude(load(dy, i, count)), magnitude(load_parameter(gamma, i, count)))
+
+
+@inline
+def _g_size(i: int, count: int, state: Any) -> Vector:
+    dy, gamma = state
+    return magnitude(load(dy, i, count) * load_parameter(gamma, i, count))

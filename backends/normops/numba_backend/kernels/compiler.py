@@ -1,0 +1,61 @@
+"""Turns Numba functions into an object file that needs neither Numba nor its runtime."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable
+
+from llvmlite import binding
+from numba.core import types
+
+from normops.numba_backend import target
+from normops.numba_backend.kernels.primitives import inline
+
+_WRAPPER = """
+declare i32 @"{compiled}"(ptr, ptr, {words})
+define i64 @normops_{name}({words}) #0 {{
+  %result = alloca i64
+  %exception = alloca ptr
+  store i64 0, ptr %result
+  call i32 @"{compiled}"(ptr %result, ptr %exception, {words})
+  %value = load i64, ptr %result
+  ret i64 %value
+}}
+attributes #0 = {{ nounwind }}
+"""
+
+
+def compile_unit(module: str, variant: object) -> bytes:
+    """The functions that a module exports for `variant`, as C functions of int64 words."""
+    exports = importlib.import_module(f"{__package__}.{module}").exports(variant)
+    unit, *others = (_with_c_wrapper(function) for function in exports)
+    for other in others:
+        unit.link_in(other)
+    for symbol in (*unit.functions, *unit.global_variables):
+        if not symbol.is_declaration and not symbol.name.startswith("normops_"):
+            symbol.linkage = "internal"
+    machine = target.machine()
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    builder = binding.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(unit, builder)
+    return bytes(machine.emit_object(unit))
+
+
+def _with_c_wrapper(function: Callable[..., object]) -> binding.ModuleRef:
+    count = len(inspect.signature(function).parameters)
+    dispatcher = inline(function)
+    dispatcher.compile((types.int64,) * count)  # type: ignore[attr-defined]
+    (compiled,) = dispatcher.overloads.values()  # type: ignore[attr-defined]
+    body = binding.parse_assembly(compiled.library.get_llvm_str())
+    wrapper = binding.parse_assembly(
+        _WRAPPER.format(
+            name=function.__name__,
+            compiled=compiled.fndesc.mangled_name,
+            words=", ".join(f"i64 %word{i}" for i in range(count)),
+        )
+    )
+    wrapper.triple, wrapper.data_layout = body.triple, body.data_layout
+    wrapper.link_in(body)
+    return wrapper

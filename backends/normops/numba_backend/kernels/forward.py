@@ -1,0 +1,88 @@
+"""The forward kernel, for every operation and dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from normops.numba_backend.job import Variant
+from normops.numba_backend.kernels.loops import (
+    Rows,
+    for_tiles,
+    load_parameter,
+    parameter,
+    result_rows,
+    row_of,
+    sweep,
+)
+from normops.numba_backend.kernels.machine import Job, job_at
+from normops.numba_backend.kernels.primitives import inline
+from normops.numba_backend.kernels.rows import (
+    Row,
+    at,
+    load,
+    per_row,
+    prefetch,
+    store,
+    ties_to_even,
+)
+from normops.numba_backend.kernels.statistics import (
+    Statistics,
+    measure,
+    standardise,
+    standardiser,
+)
+from normops.numba_backend.kernels.storage import row_makers
+from normops.numba_backend.kernels.vectors import fma
+
+
+def exports(variant: Variant) -> list[Callable[..., None]]:
+    data_at, parameters_at = row_makers(variant)
+
+    def work(address: int, first: int, last: int, slot: int) -> None:
+        job, x, weights = job_at(address), data_at(0), parameters_at(0)
+        stats = Statistics(per_row(x), per_row(x), per_row(x), per_row(x), per_row(x), per_row(x))
+        kept = at(x, job.scratch.address + slot * job.scratch.stride + job.second.staging)
+        state = stats, parameter(weights, job.c), parameter(weights, job.d), kept
+        for_tiles(_tile, job, first, last, slot, x, state)
+
+    return [work]
+
+
+@inline
+def _tile(job: Job, first: int, count: int, x: Rows, residual: Rows, _: Rows, state: Any) -> None:
+    stats, gamma, beta, kept = state
+    width, fused, streaming = job.width, job.fused != 0, job.streaming != 0
+    y, source = result_rows(job, job.first, x.start, first), x
+    if fused:
+        # A sum that is streamed to memory is also kept in the cache, to be read again.
+        total = result_rows(job, job.second, x.start, first)
+        source = Rows(kept, total.stride) if streaming else total
+        for r in range(count):
+            terms = row_of(x, r), row_of(residual, r), row_of(source, r), streaming
+            sweep(_add, ties_to_even(row_of(total, r)), width, streaming, terms)
+    measure(job, source, count, stats)
+    for r in range(count):
+        upcoming = row_of(x, r) + job.lookahead, row_of(residual, r) + job.lookahead, fused
+        row = row_of(source, r), standardiser(stats, r), gamma, beta, upcoming
+        sweep(_normalise, row_of(y, r), width, streaming, row)
+
+
+@inline
+def _add(total: Row, i: int, count: int, streaming: bool, state: Any) -> None:
+    x, residual, kept, keeping = state
+    value = load(x, i, count) + load(residual, i, count)
+    store(total, i, count, value, streaming)
+    if keeping:
+        store(ties_to_even(kept), i, count, value, False)
+
+
+@inline
+def _normalise(y: Row, i: int, count: int, streaming: bool, state: Any) -> None:
+    x, by, gamma, beta, (next_x, next_residual, fused) = state
+    prefetch(next_x, i)
+    if fused:
+        prefetch(next_residual, i)
+    xhat = standardise(load(x, i, count), by)
+    value = fma(xhat, load_parameter(gamma, i, count), load_parameter(beta, i, count))
+    store(y, i, count, value, streaming)

@@ -1,0 +1,152 @@
+"""From a Python call to the threads that do the work.
+
+Numba's own threading layers abort on concurrent calls or after a fork, and its calls take
+microseconds to unbox. This entry is a built-in function, and its threads hold no Python state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from numba.core import types
+
+from normops.numba_backend.job import ARRAY, JOB, LINE, MAILBOX
+from normops.numba_backend.kernels.machine import (
+    Job,
+    c_function,
+    call_address,
+    copy_bytes,
+    exchange,
+    fetch_add,
+    job_at,
+    mailbox_at,
+    pause,
+    peek,
+    poke,
+    stack_maker,
+)
+from normops.numba_backend.kernels.primitives import inline, routine
+from normops.threads import MAX_THREADS
+
+_WORD, _JOB_BYTES, _ARRAY_BYTES, _MAILBOX_BYTES = 8, JOB.itemsize, ARRAY.itemsize, MAILBOX.itemsize
+_OBJECT_BYTES = object.__basicsize__  # It ends with the type. An ndarray goes on with its data.
+
+# A mailbox holds one of these, or the address of a job, with _RUNNING added once it is taken.
+_IDLE, _RUNNING, _ASLEEP = 0, 1, 2
+_SPINS = 8000
+
+_job_space, _cursor_space = stack_maker(_JOB_BYTES), stack_maker(MAX_THREADS * LINE)
+_bytes_of = c_function("PyBytes_AsString")
+_as_integer, _as_address = c_function("PyLong_AsSsize_t"), c_function("PyLong_AsVoidPtr")
+_as_float = c_function("PyFloat_AsDouble", types.float64)
+_from_integer = c_function("PyLong_FromSsize_t")
+_call_method, _forget = c_function("PyObject_VectorcallMethod"), c_function("Py_DecRef")
+_raise = c_function("PyErr_SetNone")
+_release_gil, _take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
+_sleep, _wake = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
+
+
+def exports(variant: None) -> list[Callable[..., object]]:
+    return [entry, serve, member]
+
+
+def entry(template: int, arguments: int, count: int) -> int:
+    """The built-in `(threads, parallel, eps, *arrays)`. Returns whether rows were deferred."""
+    address = _job_space()
+    copy_bytes(address, _bytes_of(template), _JOB_BYTES)
+    job = job_at(address)
+    job.threads, job.parallel = _as_integer(peek(arguments)), _as_address(peek(arguments + _WORD))
+    job.eps = _as_float(peek(arguments + 2 * _WORD))
+    for index in range(count - 3):
+        argument = arguments + (3 + index) * _WORD
+        if peek(argument) != job.none:
+            data = _data_of(job, argument)
+            if data == 0:
+                return 0
+            poke(address + index * _ARRAY_BYTES, data)
+    job.scratch.address = (job.scratch.address + LINE - 1) & -LINE
+    thread_state = _release_gil() if job.release else 0
+    if job.threads == 1:
+        call_address(job.work, address, 0, job.rows, 0)
+    else:
+        _in_parallel(address)
+    if job.finish:
+        call_address(job.finish, address)
+    if job.release:
+        _take_gil(thread_state)
+    return _from_integer(job.deferred)  # type: ignore[no-any-return]
+
+
+@inline
+def _data_of(job: Job, argument: int) -> int:
+    """The address of an array's first element; or zero, with an exception set."""
+    array = peek(argument)
+    if peek(array + _OBJECT_BYTES - _WORD) == job.ndarray:
+        return peek(array + _OBJECT_BYTES)  # type: ignore[no-any-return]
+    number = _call_method(job.data_ptr, argument, 1, 0)
+    if number == 0:
+        return 0
+    data: int = _as_address(number)
+    _forget(number)
+    if data == 0:
+        _raise(job.no_data)
+    return data
+
+
+@routine
+def _in_parallel(address: int) -> None:
+    job = job_at(address)
+    job.cursors = _cursor_space()
+    for share in range(job.threads):
+        poke(job.cursors + share * LINE, share * job.rows // job.threads)
+    if job.parallel:
+        call_address(job.parallel, job.member, address, job.threads, 0)
+        return
+    for number in range(1, job.threads):  # A helper that is busy with another call is left out.
+        mailbox = job.team + number * _MAILBOX_BYTES
+        if not exchange(mailbox, _IDLE, address) and exchange(mailbox, _ASLEEP, address):
+            _wake(mailbox_at(mailbox).lock)
+    _take_shares(address, 0)
+    for number in range(1, job.threads):  # One that has not started yet is not waited for.
+        mailbox = job.team + number * _MAILBOX_BYTES
+        if not exchange(mailbox, address, _IDLE):
+            while peek(mailbox) == address + _RUNNING:
+                pause()
+
+
+@routine
+def _take_shares(address: int, number: int) -> None:
+    """Work through this thread's share of the rows, then whatever is left of the others'."""
+    job = job_at(address)
+    chunk = job.chunk if job.chunk else job.rows
+    for turn in range(job.threads):
+        share = (number + turn) % job.threads
+        cursor, stop = job.cursors + share * LINE, (share + 1) * job.rows // job.threads
+        slot = number if job.chunk else share
+        while peek(cursor) < stop:
+            first = fetch_add(cursor, chunk)
+            if first < stop:
+                call_address(job.work, address, first, min(stop, first + chunk), slot)
+
+
+def member(address: int) -> None:
+    """What each thread of an OpenMP team runs."""
+    _take_shares(address, call_address(job_at(address).thread_number) & 0xFFFFFFFF)
+
+
+def serve(mailbox: int) -> None:
+    """The life of a helper thread: spin for a moment after each job, then sleep."""
+    spins = 0
+    while mailbox:
+        state = peek(mailbox)
+        if state != _IDLE:
+            if exchange(mailbox, state, state + _RUNNING):
+                _take_shares(state, mailbox_at(mailbox).number)
+                poke(mailbox, _IDLE)
+            spins = 0
+        elif spins < _SPINS:
+            pause()
+            spins += 1
+        elif exchange(mailbox, _IDLE, _ASLEEP):
+            _sleep(mailbox_at(mailbox).lock, 1)
+            spins = 0

@@ -1,0 +1,179 @@
+"""The mean and variance of each row of a tile, accurate on any input.
+
+A row is measured as u = x * scale - shift, in one pass. That is accurate if the mean of u
+is small beside its spread and its squares are in range. Nearly every row is so with scale
+1 and shift 0; the others are measured again with better ones.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from normops.numba_backend.job import TILE_ROWS
+from normops.numba_backend.kernels.loops import Rows, peak, row_of, sum_row
+from normops.numba_backend.kernels.machine import Job, lowest_bit
+from normops.numba_backend.kernels.primitives import inline, routine
+from normops.numba_backend.kernels.rows import Row, is_double, load, store, zeros
+from normops.numba_backend.kernels.vectors import (
+    Vector,
+    at_most,
+    choose,
+    keep,
+    magnitude,
+    muladd,
+    sqrt,
+    unit_scale,
+)
+
+_ATTEMPTS = 8
+
+
+class Statistics(NamedTuple):
+    """One value of each for every row of a tile. xhat = u * gain + bias."""
+
+    scale: Row
+    shift: Row
+    sums: Row
+    squares: Row
+    gain: Row
+    bias: Row
+
+
+@inline
+def standardiser(stats: Statistics, r: int) -> tuple[float, float, float, float]:
+    return stats.scale[r], -stats.shift[r], stats.gain[r], stats.bias[r]
+
+
+@inline
+def standardise(x: Vector, by: tuple[float, float, float, float]) -> Vector:
+    return muladd(muladd(x, by[0], by[1]), by[2], by[3])
+
+
+@inline
+def tiny(like: Row) -> float:
+    """Below this, sums of products have lost bits to underflow."""
+    return 2.0**-960 if is_double(like) else 2.0**-100
+
+
+@inline
+def measure(job: Job, x: Rows, count: int, stats: Statistics) -> None:
+    """Fill `stats` for `count` rows. A row beyond the range of the arithmetic is deferred."""
+    store(stats.scale, 0, TILE_ROWS, zeros(stats.scale) + 1.0, False)
+    store(stats.shift, 0, TILE_ROWS, zeros(stats.shift), False)
+    for r in range(count):
+        row = row_of(x, r)
+        stats.sums[r], stats.squares[r] = sum_row(_moments, row, job.width, job.depth, row)
+    centred, in_range = _finish(job, stats)
+    pending = ((1 << count) - 1) & ~(centred & in_range)
+    if pending:
+        _repair(job, x, pending, in_range, stats)
+
+
+@inline
+def _moments(i: int, count: int, sums: Vector, squares: Vector, row: Row) -> Any:
+    x = load(row, i, count)
+    return sums + x, muladd(x, x, squares)
+
+
+@inline
+def _adjusted_moments(i: int, count: int, sums: Vector, squares: Vector, state: Any) -> Any:
+    row, scale, shift = state
+    u = keep(muladd(load(row, i, count), scale, -shift), count)
+    return sums + u, muladd(u, u, squares)
+
+
+@inline
+def _distance(i: int, count: int, state: Any) -> Vector:
+    row, centre = state
+    return keep(magnitude(load(row, i, count) - centre), count)
+
+
+@inline
+def average(job: Job, totals: Row) -> Vector:
+    """Each row's total over the width. Only float64 needs the slow division."""
+    values, width = load(totals, 0, TILE_ROWS), float(job.width)
+    return values / width if is_double(totals) else values * (1 / width)
+
+
+@inline
+def _finish(job: Job, stats: Statistics) -> tuple[int, int]:
+    """Derive gain and bias. Returns which rows are well centred, and which are in range."""
+    scale, mean_square = load(stats.scale, 0, TILE_ROWS), average(job, stats.squares)
+    mean = choose(-job.centred, average(job, stats.sums), 0.0)
+    variance = mean_square - mean * mean
+    total = variance + job.eps * scale * scale
+    # A flat row has u = 0, and xhat = 0 for any eps but zero.
+    gain = at_most(1.0 / sqrt(total), 2.0**127 if job.eps and not is_double(stats.gain) else math.inf)
+    store(stats.gain, 0, TILE_ROWS, gain, False)
+    store(stats.bias, 0, TILE_ROWS, (0.0 - mean) * gain, False)
+    span = 2.0**1020 if is_double(stats.gain) else 2.0**220
+    in_range = (tiny(stats.gain) <= mean_square) & (total <= span * at_most(mean_square, 1.0))
+    return mean * mean <= job.leeway * variance, in_range
+
+
+@routine
+def _repair(job: Job, x: Rows, pending: int, in_range: int, stats: Statistics) -> None:
+    """Measure the `pending` rows again, until each is centred and in range."""
+    scaled = deferred = 0
+    for attempt in range(_ATTEMPTS):
+        rows = pending
+        while rows:
+            r = lowest_bit(rows)
+            bit, row = 1 << r, row_of(x, r)
+            rows ^= bit
+            if attempt == 0 and _settle_flat(job, row, stats, r):
+                again = False
+            elif in_range & bit:
+                previous = stats.shift[r]
+                stats.shift[r] = previous + stats.sums[r] / job.width
+                again = stats.shift[r] != previous  # If not, u is a few units in the last place.
+            elif scaled & bit:
+                again = False
+                deferred |= bit
+            else:
+                again = _rescale(job, row, stats, r)
+                scaled |= bit
+            if again:
+                state = row, stats.scale[r], stats.shift[r]
+                stats.sums[r], stats.squares[r] = sum_row(
+                    _adjusted_moments, row, job.width, job.depth, state
+                )
+            else:
+                pending ^= bit
+        centred, in_range = _finish(job, stats)
+        pending &= ~(centred & in_range)
+        if not pending:
+            break
+    defer(job, stats, deferred | pending)
+
+
+@inline
+def _settle_flat(job: Job, row: Row, stats: Statistics, r: int) -> bool:
+    """Whether the row is constant (for RMSNorm, zero). Then its statistics are known."""
+    centre = row[0] if job.centred else 0.0
+    if row[job.width - 1] != centre or peak(_distance, row, job.width, (row, centre)) != 0:
+        return False
+    stats.shift[r], stats.sums[r], stats.squares[r] = centre, 0.0, 0.0
+    return True
+
+
+@inline
+def _rescale(job: Job, row: Row, stats: Statistics, r: int) -> bool:
+    """Scale the row's largest value to about 1. False if that value is not finite."""
+    top = peak(_distance, row, job.width, (row, 0.0))
+    stats.shift[r] = 0.0
+    if top < math.inf:
+        stats.scale[r] = unit_scale(top)
+        return True
+    stats.sums[r], stats.squares[r] = 0.0, math.nan if job.centred else top
+    return False
+
+
+@inline
+def defer(job: Job, stats: Statistics, rows: int) -> None:
+    """Make these rows NaN, and ask the caller to compute them with a wider range."""
+    if rows:
+        job.deferred = 1
+        gain = choose(rows, math.nan, load(stats.gain, 0, TILE_ROWS))
+        store(stats.gain, 0, TILE_ROWS, gain, False)

@@ -1,0 +1,156 @@
+"""Decides how a problem is computed. Pure functions: nothing here is compiled or run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from normops.dtypes import DTYPES, accumulator
+from normops.numba_backend.job import LINE, RECENT_ROWS, TILE_ROWS, VECTOR_BYTES, Variant
+from normops.ops import Layout, Problem
+from normops.threads import MAX_THREADS
+
+TILE_BYTES = 8 << 10
+"""Input measured at a time. It must still be in the first-level cache for the next pass."""
+CHUNK_BYTES = 128 << 10
+PANEL_BYTES = 512 << 10
+PREFETCHED_ROW_BYTES = 256 << 10
+"""Wider rows would push themselves out of the cache if the next one were fetched early."""
+ELEMENTS_PER_THREAD = 12_000
+STREAMING_BYTES = 12 << 20
+"""Calls that move more leave nothing useful in the cache, so their results bypass it."""
+NARROW = 8
+"""Rows up to this width are often off centre. They fit one vector of float64, which has room."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    variant: Variant
+    fields: dict[str, float]
+    """Of the job."""
+    arrays: dict[str, dict[str, int]]
+    """Fields of the job's arrays."""
+    most_threads: int
+    scratch_bytes: int
+    """For each thread."""
+
+
+def variant(problem: Problem) -> Variant:
+    """It depends on the width but not on the rows, and so do a row's bits."""
+    dtype, parameters = problem.x.dtype, problem.parameter_dtype
+    bits = 64 if problem.width <= NARROW else 8 * DTYPES[accumulator(dtype, parameters)].itemsize
+    lanes = 8 * VECTOR_BYTES // bits
+    if problem.width <= lanes // 2:
+        lanes //= 2
+    return Variant(problem.op.direction, dtype, parameters, bits, lanes)
+
+
+def leading_axes(layouts: Sequence[Layout]) -> list[tuple[int, tuple[int, ...]]]:
+    """The axes that count rows, merged wherever all layouts allow: (size, stride of each)."""
+    axes: list[tuple[int, tuple[int, ...]]] = []
+    for axis, size in enumerate(layouts[0].shape[:-1]):
+        strides = tuple(layout.strides[axis] for layout in layouts)
+        if axes and axes[-1][1] == tuple(size * stride for stride in strides):
+            axes[-1] = axes[-1][0] * size, strides
+        elif size > 1:
+            axes.append((size, strides))
+    return axes
+
+
+def row_operands(problem: Problem) -> dict[str, Layout]:
+    """The operands that have x's shape, by their name in the job."""
+    return {
+        field: problem.layouts[name]
+        for field, name in zip("xbcd", problem.op.slots, strict=True)
+        if name in problem.layouts and name not in ("gamma", "beta")
+    }
+
+
+def schedule(problem: Problem) -> Schedule:
+    """For a problem with at most two `leading_axes`, and dense parameters of one dtype."""
+    chosen, operands = variant(problem), row_operands(problem)
+    rows, width, itemsize = problem.rows, problem.width, problem.x.itemsize
+    row_bytes, backward = width * itemsize, chosen.direction == "backward"
+    nothing = (1, (0,) * len(operands))
+    (_, outers), (run, strides) = [nothing, nothing, *leading_axes(list(operands.values()))][-2:]
+
+    tile = _clamp(TILE_BYTES // (row_bytes * len(operands)), 1, TILE_ROWS)
+    gathered = [name for name, a in operands.items() if width > 1 and a.strides[-1] != itemsize]
+    panel = _panel_rows(row_bytes, strides[0] == itemsize) if gathered else rows
+    results = 1 if backward else len(problem.op.outputs)
+    streaming = rows * row_bytes * (len(operands) + results) >= STREAMING_BYTES and (
+        row_bytes % LINE == 0 or row_bytes >= 16 * LINE
+    )
+    arrays = {name: {"staging": -1} for name in "xbcd"}
+    scratch = 0
+    for (name, layout), outer, stride in zip(operands.items(), outers, strides, strict=True):
+        arrays[name] |= {"outer": outer, "stride": stride, "step": layout.strides[-1]}
+        if name in gathered:
+            arrays[name]["staging"] = scratch
+            scratch += _whole(min(panel, rows) * row_bytes, LINE)
+    for field, name in zip("cd", problem.op.slots[2:], strict=True):
+        arrays[field].setdefault("step", int(name in problem.layouts))
+    arrays["first"] = {"stride": row_bytes}
+    arrays["second"] = {"stride": row_bytes, "staging": scratch}
+
+    most_threads = _clamp(rows * width * len(operands) // ELEMENTS_PER_THREAD, 1, MAX_THREADS)
+    sums_width = _whole(width, chosen.lanes) + chosen.lanes  # The extra keeps them off one set.
+    fields: dict[str, float] = {
+        "rows": rows,
+        "width": width,
+        "run": run,
+        "panel": panel,
+        "tile": tile,
+        "chunk": 0 if backward else _chunk_rows(rows, row_bytes, panel if gathered else tile),
+        "lookahead": _lookahead(tile, strides[0], row_bytes) if not gathered else 0,
+        "centred": problem.op.centred,
+        "fused": "d" in operands if backward else problem.op.fused,
+        "streaming": streaming,
+        "sums": scratch,
+        "sums_width": sums_width,
+        "compensated": rows > RECENT_ROWS,
+        "release": most_threads > 1,
+        **_precision(chosen),
+    }
+    if backward:
+        stretches = 3 if rows > RECENT_ROWS else 1
+        scratch += stretches * (1 + problem.op.centred) * sums_width * chosen.bits // 8
+    elif problem.op.fused and streaming:
+        scratch += _whole(tile * row_bytes, LINE)
+    arrays["scratch"] = {"stride": _whole(scratch, 2 * LINE)}
+    return Schedule(chosen, fields, arrays, min(most_threads, rows), arrays["scratch"]["stride"])
+
+
+def _precision(chosen: Variant) -> dict[str, float]:
+    """Arithmetic that is wider than the results can take short cuts.
+
+    dgamma is held to the accumulator's precision, whatever the dtype of x.
+    """
+    needed = [chosen.dtype] + [accumulator(chosen.parameter_dtype)] * (chosen.direction != "forward")
+    if chosen.bits > 8 * max(DTYPES[dtype].itemsize for dtype in needed):
+        return {"leeway": 2.0**16 if chosen.bits == 64 else 16.0, "depth": 64}
+    return {"leeway": 0.25, "depth": 8 if chosen.bits == 32 else 4}
+
+
+def _panel_rows(row_bytes: int, transposed: bool) -> int:
+    if transposed and 16 * row_bytes <= 8 * PANEL_BYTES:
+        return 16 * _clamp(PANEL_BYTES // (16 * row_bytes), 1, 16)
+    return _clamp(TILE_BYTES // row_bytes, 1, TILE_ROWS)
+
+
+def _chunk_rows(rows: int, row_bytes: int, unit: int) -> int:
+    return _whole(_clamp(CHUNK_BYTES // row_bytes, 1, max(1, rows // 4)), unit)
+
+
+def _lookahead(tile: int, stride: int, row_bytes: int) -> int:
+    if row_bytes > PREFETCHED_ROW_BYTES:
+        return 16 * LINE
+    return tile * stride * max(1, 2048 // (tile * row_bytes))
+
+
+def _whole(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))

@@ -1,0 +1,91 @@
+"""The threads that share a call's rows."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from typing import Any
+
+import numpy as np
+
+from normops import threads
+from normops.numba_backend import loader
+from normops.numba_backend.job import LINE, MAILBOX
+
+
+def python_function(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of Python's C API, with a signature of its own."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_WORD = ctypes.c_ssize_t
+_SIZE = threads.MAX_THREADS * MAILBOX.itemsize
+# Never freed: a helper may still be looking at its mailbox while Python exits.
+ADDRESS = (python_function("PyMem_RawCalloc", _WORD, _WORD, _WORD)(_SIZE + LINE, 1) + LINE) & -LINE
+_mailboxes = np.frombuffer((ctypes.c_char * _SIZE).from_address(ADDRESS), MAILBOX)
+_size = 1
+_growing = threading.RLock()
+_forked = False
+
+
+def own(most: int) -> tuple[int, int]:
+    """A thread count for the library's own helpers, and no OpenMP function."""
+    count = min(most, threads.get_num_threads())
+    if count > _size:
+        _grow(count)
+    return count, 0
+
+
+def beside_torch(most: int) -> tuple[int, int]:
+    """A thread count, and the function that runs torch's OpenMP team if that can be used.
+
+    That team spins after each torch call, and would take the cores from any other.
+    """
+    import torch
+
+    theirs = torch.get_num_threads()
+    count = min(threads.chosen or theirs, threads.MAX_THREADS)
+    if count == theirs <= most and not _forked and openmp()[0]:
+        return count, openmp()[0]
+    count = min(most, count)
+    if count > _size:
+        _grow(count)
+    return count, 0
+
+
+@functools.cache
+def openmp() -> tuple[int, int]:
+    """The addresses of GOMP_parallel and omp_get_thread_num, once torch has loaded them."""
+    try:
+        functions = [ctypes.pythonapi[name] for name in ("GOMP_parallel", "omp_get_thread_num")]
+    except AttributeError:
+        return 0, 0
+    parallel, number = (ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions)
+    return parallel, number
+
+
+def _grow(count: int) -> None:
+    """Start helpers. If the system refuses one, the others take over its rows."""
+    global _size
+    serve = loader.load("runtime")["serve"]
+    with _growing:
+        for number in range(_size, count):
+            lock = python_function("PyThread_allocate_lock", _WORD)()
+            python_function("PyThread_acquire_lock", ctypes.c_int, _WORD, ctypes.c_int)(lock, 0)
+            _mailboxes["lock"][number], _mailboxes["number"][number] = lock, number
+            start = python_function("PyThread_start_new_thread", ctypes.c_ulong, _WORD, _WORD)
+            start(serve, ADDRESS + number * MAILBOX.itemsize)
+        _size = max(_size, count)
+
+
+def _after_fork() -> None:
+    global _size, _growing, _forked
+    _mailboxes["state"] = 0
+    _size, _growing, _forked = 1, threading.RLock(), True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+_forked = os.getpid() != threads.IMPORTED_BY
