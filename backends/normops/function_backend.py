@@ -12,8 +12,8 @@ import numpy as np
 
 from normops import frameworks
 from normops.dtypes import DTYPES
-from normops.interface import Backend
-from normops.ops import DIRECTIONS, OP_NAMES, OPS, PARAMETERS, Array, Kernel, Op, Problem
+from normops.interface import Wrapper
+from normops.ops import DIRECTIONS, OP_NAMES, OPS, PARAMETERS, Array, Op, Problem
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _choose(name: str, given: str | Iterable[str], known: tuple[str, ...]) -> tu
     return values
 
 
-class FunctionBackend(Backend):
+class FunctionBackend(Wrapper):
     """Calls `function(x, gamma, beta, eps)`, or the like for another operation."""
 
     def __init__(self, function: Callable[..., Any], declared: Declaration) -> None:
@@ -115,13 +115,6 @@ class FunctionBackend(Backend):
         if declared.max_width is not None and problem.width > declared.max_width:
             return f"takes widths up to {declared.max_width}"
         return super().unsupported(problem)
-
-    def plan(self, problem: Problem) -> Kernel:
-        def kernel(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
-            operands = dict(zip(problem.op.slots, (x, b, c, d), strict=True))
-            return self.bind(problem.op, operands, eps)()
-
-        return kernel
 
     def bind(
         self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None

@@ -31,6 +31,8 @@ class Backend(ABC):
     """Whether torch's autograd sees through its kernels."""
     tight: bool = False
     """Whether it promises the grade `tight` on every finite input. Checks hold it to that."""
+    by_default: bool = True
+    """Whether the harness includes it when no backend is named."""
 
     @abstractmethod
     def plan(self, problem: Problem) -> Kernel:
@@ -64,13 +66,34 @@ class Backend(ABC):
     ) -> Callable[[], Any]:
         """Return the call that a benchmark times. Work done here is not timed.
 
-        The default is the public function, as users call it. A wrapper of another
-        library returns that library's own call.
+        The default is the public function, as users call it.
         """
-        arguments = [operands.get(name) for name in op.inputs]
-        return partial(getattr(normops, op.name), *arguments, eps, out=out, backend=self)
+        function = getattr(normops, op.function)
+        arguments = [operands.get(name) for name in op.inputs if name != "dresidual"]
+        options = {"out": out, "dresidual": operands.get("dresidual"), "backend": self}
+        if self.name == normops.registry.DEFAULTS.get(self.devices[0]):
+            del options["backend"]
+        given = {name: value for name, value in options.items() if value is not None}
+        return partial(function, *arguments, eps, **given)
 
     @property
     def source(self) -> object:
         """The class or function whose file, or package, identifies this backend's version."""
         return type(self)
+
+
+class Wrapper(Backend):
+    """A backend around someone else's kernel. It implements `bind`, and is measured as it is."""
+
+    @abstractmethod
+    def bind(
+        self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
+    ) -> Callable[[], Any]:
+        """Return the library's own call. For a backward, the forward pass is run here."""
+
+    def plan(self, problem: Problem) -> Kernel:
+        def kernel(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
+            operands = dict(zip(problem.op.slots, (x, b, c, d), strict=True))
+            return self.bind(problem.op, operands, eps)()
+
+        return kernel

@@ -14,7 +14,7 @@ from normops.interface import Backend
 Source: TypeAlias = Backend | type[Backend] | Callable[..., Any] | str
 
 ENTRY_POINT_GROUP = "normbench.backends"
-DEFAULTS = {"cpu": "numba"}
+DEFAULTS = {"cpu": "numba", "cuda": "cupy"}
 """The backend that `backend=None` means on each device."""
 
 _sources: dict[str, Source] = {}
@@ -73,3 +73,8 @@ def _discover() -> None:
 register("numpy", "normops.numpy_backend:NumpyBackend")
 register("numba", "normops.numba_backend:NumbaBackend")
 register("torch", "normops.torch_backend:TorchBackend")
+register("cupy", "normops.cupy_backend:CupyBackend")
+register("torch-compile", "normops.peers.torch_compile:TorchCompileBackend")
+register("onnxruntime", "normops.peers.onnx_runtime:OnnxRuntimeBackend")
+register("jax", "normops.peers.jax_xla:JaxBackend")
+register("openvino", "normops.peers.open_vino:OpenVinoBackend")

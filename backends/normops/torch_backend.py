@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from normops import frameworks
-from normops.interface import Backend
-from normops.ops import Array, Kernel, Op, Problem
+from normops.interface import Wrapper
+from normops.ops import Array, Op
 
 
-class TorchBackend(Backend):
+class TorchBackend(Wrapper):
     devices = ("cpu", "cuda")
     frameworks = ("torch",)
     requires: Mapping[str, str] = {"torch": "pip install torch"}
@@ -24,13 +24,6 @@ class TorchBackend(Backend):
         import torch
 
         torch.set_num_threads(count)
-
-    def plan(self, problem: Problem) -> Kernel:
-        def kernel(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
-            operands = dict(zip(problem.op.slots, (x, b, c, d), strict=True))
-            return self.bind(problem.op, operands, eps)()
-
-        return kernel
 
     def bind(
         self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
