@@ -1,0 +1,1 @@
+"""Cross-validates and benchmarks normalization kernels. See `normbench --help`."""

@@ -1,0 +1,120 @@
+"""What a kind and a case are, and the helper that kinds make their cases with."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from normbench import values
+from normbench.inputs import Inputs, Placed, shape_text
+from normops.dtypes import DTYPES
+from normops.ops import Array, Op
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    kind: str
+    name: str
+    steps: tuple[Inputs, ...]
+    """Calls made in turn. Operands that keep their layout keep their buffers too."""
+    documented: tuple[Array, float] | None = None
+    """A published result, and its absolute tolerance."""
+    graph: bool = False
+    """Whether the calls are captured in a CUDA graph and replayed."""
+    repeats: int = 1
+    """How many times the rows are stacked in the worker, to make a very large input."""
+
+    def __str__(self) -> str:
+        first = self.steps[0]
+        return f"{self.name} ({first.x.dtype} {shape_text(first.x.shape)}, eps {first.eps:g})"
+
+
+class Maker:
+    """Makes the cases of one kind, operation and dtype."""
+
+    def __init__(self, kind: str, op: Op, dtype: str, eps: float, seed: int, device: str) -> None:
+        self.kind, self.op, self.dtype, self.eps, self.device = kind, op, dtype, eps, device
+        self.rng = values.generator(seed, kind, dtype)
+        self.backward, self.half = op.direction == "backward", DTYPES[dtype].itemsize == 2
+        limits = ml_dtypes.finfo(DTYPES[dtype])
+        self.largest, self.smallest = float(limits.max), float(limits.smallest_normal)
+        self.ulp = float(limits.eps)
+
+    def normal(self, *shape: int) -> Array:
+        return self.rng.standard_normal(shape)
+
+    def cast(self, array: Array) -> Array:
+        return values.cast(array, self.dtype)
+
+    def operands(self, x: Array) -> dict[str, Array]:
+        """Ordinary operands, where what is normalised is `x`: a residual takes part of it."""
+        x = self.cast(x)
+        found = values.companions(self.op, x.shape, self.dtype, self.rng)
+        if "residual" in found:
+            moved, zero = self.rng.random(x.shape) < 0.5, np.zeros_like(x)
+            x, found["residual"] = np.where(moved, zero, x), np.where(moved, x, zero)
+        return {"x": x, **found}
+
+    def step(self, x: Array, eps: float | None = None, **given: Array | Placed) -> Inputs:
+        """One call. An operand given as None is absent, and the others are made up."""
+        return self.call(self.operands(x), eps, **given)
+
+    def call(self, operands: dict[str, Array], eps: float | None = None, **given: Any) -> Inputs:
+        for name, value in given.items():
+            if value is not None and not isinstance(value, Placed):
+                given[name] = self.cast(value)
+        return Inputs.of(self.op, operands | given, self.eps if eps is None else eps)
+
+    def ordinary(self, *shape: int) -> dict[str, Array]:
+        x = self.cast(self.normal(*shape) + self.normal(*shape[:-1], 1) / 2)
+        return {"x": x, **values.companions(self.op, shape, self.dtype, self.rng)}
+
+    def case(self, name: str, *steps: Inputs, **options: Any) -> Case:
+        return Case(self.kind, name, steps, **options)
+
+    def of(self, name: str, x: Array, eps: float | None = None, **given: Any) -> Case:
+        """A case of one call, on values that get leading axes of one up to rank three."""
+        return self.case(name, self.step(np.array(x, np.float64, ndmin=3), eps, **given))
+
+    def sized(self, name: str, *shape: int) -> Case:
+        return self.case(name, self.call(self.ordinary(*shape)))
+
+
+Make: TypeAlias = Callable[[Maker], Iterator[Case]]
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    core: bool
+    hint: str
+    """The usual cause of failing it."""
+    make: Make
+    opt_in: bool = False
+
+    @property
+    def tier(self) -> str:
+        return "core" if self.core else "extreme"
+
+
+class Kinds(list[Kind]):
+    """Collects kinds by decorator. A function's name names the kind; its docstring is the hint."""
+
+    def _add(self, make: Make, core: bool, opt_in: bool = False) -> Make:
+        hint = " ".join((inspect.getdoc(make) or "").split())
+        self.append(Kind(make.__name__.replace("_", "-"), core, hint, make, opt_in))
+        return make
+
+    def core(self, make: Make) -> Make:
+        return self._add(make, True)
+
+    def extreme(self, make: Make) -> Make:
+        return self._add(make, False)
+
+    def opt_in(self, make: Make) -> Make:
+        return self._add(make, False, True)

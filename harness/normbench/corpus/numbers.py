@@ -1,0 +1,195 @@
+"""Kinds that turn on the values of the operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from normbench import examples as documented
+from normbench.corpus.kinds import Case, Kinds, Maker
+from normbench.inputs import Placed
+from normbench.values import INPUTS, cast
+from normops.ops import PARAMETERS
+
+KINDS = Kinds()
+
+
+@KINDS.core
+def examples(make: Maker) -> Iterator[Case]:
+    """The formula differs from the documented one."""
+    for example in documented.examples():
+        step = make.step(example.x, example.eps, gamma=example.gamma, beta=example.beta)
+        exact = step.operation == ("layer_norm", "forward") and make.dtype == "float64"
+        yield make.case(example.name, step, documented=(example.y, example.atol) if exact else None)
+
+
+@KINDS.core
+def ordinary(make: Maker) -> Iterator[Case]:
+    """The formula is wrong, or part of it is computed in too narrow a type."""
+    for shape in [(2, 5, 8), (2, 8, 64), (2, 16, 768), (1, 4, 4096)]:
+        yield make.sized("normal values", *shape)
+    yield make.of("0 to 9", np.arange(10), gamma=np.ones(10), beta=np.zeros(10))
+    yield make.of("uniform in [0, 1)", make.rng.random((6, 256)))
+
+
+@KINDS.core
+def offset(make: Maker) -> Iterator[Case]:
+    """Cancellation: the variance is computed as E[x^2] - mean^2. Subtract the mean first."""
+    for level in (10, 100, -1000, 10_000):
+        spread = max(1, 4 * abs(level) * make.ulp)
+        for width in (16, 768):
+            yield make.of(f"normal + {level}", spread * make.normal(6, width) + level)
+    yield make.of("40000 to 40003", np.arange(40_000, 40_004))
+
+
+@KINDS.core
+def constant(make: Maker) -> Iterator[Case]:
+    """A constant row has no variance: rounding made it negative, or left x - mean nonzero."""
+    yield make.of("256 times 1234", np.full(256, 1234))
+    yield make.of("zeros", np.zeros((3, 128)))
+    levels = np.array([[0.1], [-0.7], [1], [3.3], [-9.9]])
+    for width in (3, 100, 777):
+        yield make.of("a constant in each row", levels * np.ones(width))
+
+
+@KINDS.core
+def nearly_constant(make: Maker) -> Iterator[Case]:
+    """A variance near or below eps is lost in rounding, or is clamped."""
+    for level in (1, -7.3):
+        steps = make.rng.integers(-2, 3, (4, 320))
+        yield make.of(f"within two steps of {level}", level * (1 + steps * make.ulp))
+    yield make.of("one value differs", 2 + np.eye(4, 130, 63) / 16)
+    yield make.of("5 + normal / 1000", 5 + make.normal(4, 512) / 1000)
+
+
+@KINDS.core
+def outliers(make: Maker) -> Iterator[Case]:
+    """One large value spoils the sums, or a shift taken from the first values is poor."""
+    yield make.of("outlier channels", INPUTS["outliers"](make.normal(8, 768)))
+    for width in (96, 4096):
+        x = make.normal(4, width)
+        x[range(4), [0, 1, width // 2, width - 1]] = [10_000, -3000, 8000, 10_000]
+        yield make.of("one value near 1e4", x)
+    yield make.of("a high first block", make.normal(3, 2048) + 500 * (np.arange(2048) < 32))
+    yield make.of("a ramp", np.linspace(-50, 400, 1500))
+
+
+@KINDS.core
+def accumulator(make: Maker) -> Iterator[Case]:
+    """Sums or squares are held in too narrow a type: 16 bits, or float32 for float64."""
+    yield make.of("64 times 4096", np.full(64, 4096))
+    yield make.of("normal * 300", 300 * make.normal(4, 1024))
+    yield make.of("normal + 3", make.normal(2, 8192) + 3)
+    yield make.of("normal / 1e4", make.normal(4, 256) / 1e4, 1e-12, dy=make.normal(1, 4, 256) / 64)
+
+
+@KINDS.core
+def eps(make: Maker) -> Iterator[Case]:
+    """eps is ignored, fixed, added outside the root, or rounded away in 16 bits."""
+    yield make.of("1e-3 and -1e-3", [1e-3, -1e-3], 1e-5)
+    yield make.of("zeros", np.zeros((2, 64)), 1e-12, dy=make.normal(1, 2, 64) / 1024)
+    for value in (1e-8, 1e-6, 1e-3, 0.5, 10.0):
+        x, dy = math.sqrt(value) * make.normal(3, 96), make.normal(1, 3, 96) / 8
+        yield make.of("a variance near eps", x, value, dy=dy)
+    yield make.of("no eps", make.normal(3, 96) / 100, 0.0)
+
+
+@KINDS.core
+def non_finite(make: Maker) -> Iterator[Case]:
+    """NaN or infinity is dropped, as fast-math and max() do, or it spreads to other rows."""
+    for width in (5, 200):
+        for value in (math.nan, math.inf, -math.inf):
+            x = make.normal(7, width)
+            x[[1, 3, 5], [0, width // 2, width - 1]] = value
+            yield make.of(f"{value} in every other row", x)
+
+
+@KINDS.core
+def parameters(make: Maker) -> Iterator[Case]:
+    """gamma or beta is ignored, swapped, misindexed, or required where it may be absent."""
+    x, wild = make.normal(5, 200), make.normal(200) * 10.0 ** make.rng.integers(-2, 3, 200)
+    yield make.of("gamma of many sizes", x, gamma=wild, beta=np.zeros(200))
+    yield make.of("zeros in gamma", x, gamma=np.arange(200) % 3 - 1)
+    yield make.of("no gamma", x, gamma=None)
+    if "beta" in make.op.inputs:
+        yield make.of("beta of many sizes", x, beta=wild)
+        yield make.of("no beta", x, beta=None)
+        yield make.of("neither", x, gamma=None, beta=None)
+
+
+@KINDS.core
+def mixed_dtypes(make: Maker) -> Iterator[Case]:
+    """gamma and beta are read as if they had x's dtype, or the result takes theirs."""
+    other = "float64" if make.dtype == "float32" else "float32"
+    for dtype in [other] + ["float16"] * (make.dtype == "float32"):
+        for width in (24, 515):
+            given = {name: Placed.of(cast(make.normal(width), dtype)) for name in PARAMETERS}
+            yield make.of(f"{dtype} gamma and beta", make.normal(5, width), None, **given)
+
+
+@KINDS.core
+def residual(make: Maker) -> Iterator[Case]:
+    """The sum is not rounded before it is normalised, or dresidual is added too early."""
+    if make.op.fused and make.backward:
+        yield make.of("dy = 0", 3 * make.normal(4, 200), dy=np.zeros((1, 4, 200)))
+    elif make.op.fused:
+        operands = make.ordinary(1, 4, 200)
+        yield make.case("a residual that cancels", make.call(operands, residual=-operands["x"]))
+        large = np.full((1, 4, 200), 50)
+        yield make.case("a sum that rounds", make.call(operands, residual=large))
+
+
+@KINDS.core
+def gradient_sums(make: Maker) -> Iterator[Case]:
+    """dgamma or dbeta drops the last block of rows, or is summed in 16 bits."""
+    if make.backward:
+        for rows in (33, 257, 1025):
+            yield make.of("dy = 1", make.normal(rows, 40), dy=np.ones((1, rows, 40)))
+        yield make.of("dy near 1", make.normal(30_000, 16), dy=1 + make.normal(1, 30_000, 16) / 4)
+
+
+@KINDS.extreme
+def large_offset(make: Maker) -> Iterator[Case]:
+    """Rounding the mean costs more than the spread of the row."""
+    for level in (1e5, 1e6, 1e12, 1e30):
+        if level < make.largest:
+            spread = max(1, 8 * level * make.ulp)
+            yield make.of(f"normal + {level:g}", spread * make.normal(4, 768) + level)
+    for width in (777, 16_384):
+        yield make.of("constant 1234.567", np.full((2, width), 1234.567))
+    yield make.of("one step above 1e4", 1e4 * (1 + make.ulp * np.eye(2, 3000, 5)), 1e-12)
+
+
+@KINDS.extreme
+def huge(make: Maker) -> Iterator[Case]:
+    """The squares, the sum or a product overflow. Scale the row first."""
+    top, root = make.largest, math.sqrt(make.largest)
+    yield make.of("a pair", np.array([1, -1]) * min(1e30, top))
+    for size in (root, top / 8):
+        yield make.of(f"normal * {size:.0e}", size * make.normal(3, 300))
+    yield make.of("the sum overflows", np.full(768, top / 4))
+    yield make.of("the largest values", top * make.rng.choice([-1, 1, 1], (3, 70)))
+    yield make.of("one huge value", np.where(np.eye(3, 100), top / 2, make.normal(3, 100)))
+    yield make.of("huge eps", make.normal(2, 50) * root, min(top, 1e38))
+    gamma, dy = top / 4 * make.rng.uniform(-1, 1, 64), make.normal(1, 3, 64) / 64
+    yield make.of("huge gamma", make.normal(3, 64), gamma=gamma, dy=dy)
+    if not make.backward:
+        yield make.of("y overflows", np.eye(2, 64), gamma=np.full(64, top / 2))
+
+
+@KINDS.extreme
+def tiny(make: Maker) -> Iterator[Case]:
+    """The squares underflow, or subnormal numbers are flushed to zero."""
+    low, root = make.smallest, math.sqrt(make.smallest)
+    for size in (root / 1000, 4 * low, low / 16):
+        x, dy = size * make.normal(3, 130), root * make.normal(1, 3, 130)
+        yield make.of(f"normal * {size:.0e}", x, beta=np.zeros(130))
+        yield make.of(f"normal * {size:.0e}, no eps", x, 0.0, dy=dy)
+    x = make.normal(3, 64)
+    yield make.of("subnormal gamma", x, gamma=low / 4 * make.normal(64), beta=np.zeros(64))
+    yield make.of("zeros, tiny eps", np.zeros((2, 40)), 1e-60, dy=np.zeros((1, 2, 40)))
+    yield make.of("zeros, no eps", np.zeros((2, 40)), 0.0)
+    if make.backward:
+        yield make.of("subnormal dy", x, dy=low / 4 * make.normal(1, 3, 64))

@@ -1,0 +1,118 @@
+"""Kinds that turn on the shape of the operands, and on where they lie in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from normbench.corpus.kinds import Case, Kinds, Maker
+from normbench.inputs import Placed, dense_steps
+from normbench.values import LAYOUTS, laid_out
+from normops.ops import PARAMETERS
+
+KINDS = Kinds()
+
+
+@KINDS.core
+def width_one(make: Maker) -> Iterator[Case]:
+    """A lone value is its own mean, so xhat is exactly zero. x * rstd - mean * rstd is not."""
+    yield make.sized("width 1", 2, 3, 1)
+    yield make.of("a large value", min(1e6, make.largest / 2), beta=[3])
+    yield make.of("large values", make.rng.uniform(1e3, 1e4, (9, 1)))
+
+
+@KINDS.core
+def widths(make: Maker) -> Iterator[Case]:
+    """The tail of a row is mishandled: padding enters the sums, or a store runs over."""
+    yield make.of("11, 12, 13", [11, 12, 13])
+    boundaries = [2**power + step for power in range(5, 14) for step in (-1, 0, 1)]
+    for width in sorted([*range(2, 21), 24, 48, 96, 100, 384, 769, 1000, 1536, 5120, *boundaries]):
+        yield make.of(f"width {width}", make.normal(7 if width < 1000 else 3, width) + 2)
+
+
+@KINDS.core
+def wide(make: Maker) -> Iterator[Case]:
+    """The row does not fit the kernel's block or buffer, or a long sum drifts."""
+    for width in (12_288, 16_383, 16_384):
+        yield make.of(f"width {width}", make.normal(3, width) + 1)
+
+
+@KINDS.core
+def row_counts(make: Maker) -> Iterator[Case]:
+    """The last block of rows is dropped, or the split among threads leaves a gap."""
+    for rows in (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 63, 65, 127, 129, 255, 257, 1023, 1025):
+        yield make.sized(f"{rows} rows", 1, rows, 40)
+    yield make.sized("enough for several threads", 3, 67, 520)
+
+
+@KINDS.core
+def many_rows(make: Maker) -> Iterator[Case]:
+    """A grid dimension or a 16-bit row index stops at 65,535."""
+    yield make.sized("65,537 rows", 1, 65_537, 4)
+    yield make.sized("a batch of 66,000", 66_000, 1, 3)
+
+
+@KINDS.core
+def ranks(make: Maker) -> Iterator[Case]:
+    """Three axes are assumed, or the wrong one is normalised."""
+    for shape in [(40,), (6, 40), (6, 6, 6), (2, 3, 4, 40)]:
+        yield make.sized(f"rank {len(shape)}", *shape)
+
+
+@KINDS.core
+def empty(make: Maker) -> Iterator[Case]:
+    """An empty batch launches no blocks, or divides by its row count."""
+    for shape in [(3, 0, 2520), (0, 4, 8)]:
+        yield make.sized("no rows", *shape)
+
+
+@KINDS.core
+def layouts(make: Maker) -> Iterator[Case]:
+    """Strides or a view's offset are ignored. Follow them, or declare `strided=False`."""
+    for shape in [(2, 3, 10), (3, 19, 136)]:
+        operands = make.ordinary(*shape)
+        batch, row, _ = dense_steps(shape)
+        for name, values in operands.items():
+            if name in PARAMETERS:
+                views = {"stepped": laid_out(values, "stepped"), "broadcast": Placed.of(values, (0,))}
+            else:
+                views = {key: laid_out(values, key) for key in LAYOUTS if key != "contiguous"}
+                views["column-major"] = Placed.of(values, dense_steps(shape[::-1])[::-1])
+                views["batch-sliced"] = Placed.of(values, (batch + 2 * row, row, 1), skew=row)
+                views["broadcast"] = Placed.of(values, (0, row, 1))
+                views["reversed"] = Placed.of(values, (batch, -row, -1))
+                if name != "x":
+                    views["scalar"] = Placed.of(values, (0, 0, 0))
+            for key, view in views.items():
+                yield make.case(f"{key} {name}", make.call(operands, **{name: view}))
+
+
+@KINDS.core
+def alignment(make: Maker) -> Iterator[Case]:
+    """Vector loads assume that a pointer is aligned."""
+    for width in (64, 1024):
+        operands = make.ordinary(1, 5, width)
+        for name, values in operands.items():
+            for skew in (1, 2):
+                step = make.call(operands, **{name: Placed.of(values, skew=skew)})
+                yield make.case(f"{name} starts at element {skew} of its buffer", step)
+
+
+@KINDS.extreme
+def very_wide(make: Maker) -> Iterator[Case]:
+    """A long plain sum drifts, or the row exceeds a fixed limit."""
+    for width in (32_768, 65_537, 1_000_003):
+        yield make.of(f"width {width}", make.normal(2 if width < 1e5 else 1, width) + 3)
+    if make.dtype == "float32" and not make.backward and not make.op.fused:
+        yield make.of("width 1e7", make.normal(10**7) + 3, gamma=None, beta=None)
+
+
+@KINDS.opt_in
+def large(make: Maker) -> Iterator[Case]:
+    """An offset is computed in 32 bits, and wraps."""
+    if not make.backward:
+        rows, width = 509, 1024
+        step = make.call(make.ordinary(1, rows, width))
+        repeats = int(np.ceil(2**32 / (rows * width))) + 1
+        yield make.case("more than 2^32 elements", step, repeats=repeats)

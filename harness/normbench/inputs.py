@@ -1,0 +1,107 @@
+"""The operands of one call, with their exact place in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from normops.ops import OPS, PARAMETERS, Array, Layout, Op
+
+LINE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """An array within a buffer that starts on a cache line. The rest of the buffer is NaN."""
+
+    buffer: Array
+    layout: Layout
+    offset: int
+
+    @classmethod
+    def of(cls, values: Array, steps: tuple[int, ...] | None = None, skew: int = 0) -> Placed:
+        """`values` with strides of `steps` elements, `skew` elements past a cache line."""
+        shape, size = values.shape, values.itemsize
+        steps = dense_steps(shape) if steps is None else steps
+        spans = [max(0, n - 1) * step for n, step in zip(shape, steps, strict=True)]
+        margin = LINE // size
+        start = margin * (1 + math.ceil(-sum(s for s in spans if s < 0) / margin)) + skew
+        buffer = np.full(start + sum(s for s in spans if s > 0) + 1 + margin, np.nan, values.dtype)
+        layout = Layout(shape, tuple(step * size for step in steps), values.dtype.name, "cpu")
+        placed = cls(buffer, layout, start * size)
+        placed.array[...] = values
+        return placed
+
+    @property
+    def array(self) -> Array:
+        layout = self.layout
+        return np.ndarray(layout.shape, self.buffer.dtype, self.buffer, self.offset, layout.strides)
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return tuple(stride // self.layout.itemsize for stride in self.layout.strides)
+
+    @property
+    def skew(self) -> int:
+        return self.offset % LINE // self.layout.itemsize
+
+    def holding(self, values: Array) -> Placed:
+        """Other values, or fewer, laid out in the same way."""
+        return Placed.of(values, None if self.layout.contiguous else self.steps, self.skew)
+
+
+def dense_steps(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(1, n) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    operation: tuple[str, str]
+    """Name and direction."""
+    operands: Mapping[str, Placed]
+    """Those that are present."""
+    eps: float
+
+    @classmethod
+    def of(cls, op: Op, operands: Mapping[str, Array | Placed], eps: float) -> Inputs:
+        """Takes the operands that `op` has. Plain arrays become contiguous."""
+        placed = {
+            name: value if isinstance(value, Placed) else Placed.of(value)
+            for name in op.inputs
+            if (value := operands.get(name)) is not None
+        }
+        return cls((op.name, op.direction), placed, eps)
+
+    @property
+    def op(self) -> Op:
+        return OPS[self.operation]
+
+    @property
+    def x(self) -> Layout:
+        return self.operands["x"].layout
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {name: placed.array for name, placed in self.operands.items()}
+
+    def part(self, index: tuple[slice, ...]) -> Inputs:
+        """The call on `x[index]`, with one slice for each axis."""
+        operands = {
+            name: placed.holding(placed.array[index[-1:] if name in PARAMETERS else index])
+            for name, placed in self.operands.items()
+        }
+        return replace(self, operands=operands)
+
+
+def bytes_moved(op: Op, shape: tuple[int, ...], itemsize: int) -> int:
+    """The least traffic of a call: every operand read once, every result written once."""
+    per_column = sum(name.removeprefix("d") in PARAMETERS for name in (*op.inputs, *op.outputs))
+    like_x = len(op.inputs) + len(op.outputs) - per_column
+    return (like_x * math.prod(shape) + per_column * shape[-1]) * itemsize
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
