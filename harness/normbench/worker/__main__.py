@@ -1,0 +1,39 @@
+"""A worker's main loop. Requests and replies use the pipes that were its stdin and stdout."""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import tempfile
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(parent: int, printed: str) -> None:
+    if sys.platform == "linux":  # Even a suspended or hung worker ends with the harness.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            return
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(int(printed), 1)
+    faulthandler.enable(all_threads=False)
+
+    from normbench.worker.messages import Failure
+    from normbench.worker.session import Session
+
+    session = Session()
+    while requests.peek(1):
+        try:
+            reply = session.serve(*pickle.load(requests))
+        except Failure as failure:
+            reply = failure
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+        del reply
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,56 @@
+"""The limit that kernels are held against: the fastest copy of as many bytes as they move."""
+
+from __future__ import annotations
+
+import importlib.util
+import timeit
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from normbench.inputs import Inputs
+from normops import Wrapper, frameworks
+from normops.ops import OPS, Array, Op
+
+COPY = "(copy)"
+_WIDTH = 1024
+
+
+def copy_inputs(size: int) -> Inputs:
+    """An x whose copy reads and writes `size` bytes in all, to the nearest 4 KB."""
+    count = max(1, size // 8)
+    shape = (round(count / _WIDTH), _WIDTH) if count > 16 * _WIDTH else (1, count)
+    row = np.arange(1, shape[1] + 1, dtype=np.float32)
+    return Inputs.of(OPS["layer_norm", "forward"], {"x": np.broadcast_to(row, shape)}, 0.0)
+
+
+class CopyLimit(Wrapper):
+    """Timed like any backend. It copies x to memory that it has written before."""
+
+    devices = ("cpu", "cuda")
+    frameworks = ("numpy", *(n for n in ("cupy", "torch") if importlib.util.find_spec(n)))
+    compile_seconds = 60.0
+
+    def __init__(self) -> None:
+        self._fastest: dict[tuple[int, ...], int] = {}
+
+    def bind(
+        self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
+    ) -> Callable[[], Any]:
+        from normops.numba_backend.bandwidth import copies
+
+        x = operands["x"]
+        framework = frameworks.of(x)
+        layout = framework.layout(x)
+        target = framework.allocator(layout.shape, layout.dtype, layout.device)()
+        ways: list[Callable[[], Any]] = [partial(target.__setitem__, Ellipsis, x)]
+        if layout.device != "cpu":
+            return ways[0]
+        ways += copies(x, target)
+        if x.shape not in self._fastest:
+            number = max(1, min(200, (8 << 20) // x.nbytes))
+            trials = [[min(timeit.repeat(w, number=number, repeat=2)) for w in ways] for _ in "123"]
+            self._fastest[x.shape] = int(np.min(trials, axis=0).argmin())
+        return ways[self._fastest[x.shape]]

@@ -1,0 +1,75 @@
+"""What passes between the harness and a worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from normops.ops import Array, Op
+
+Results: TypeAlias = list[Array]
+"""One call's results on the host. Anything that is not an array is its description."""
+
+
+class Failure(Exception):
+    """A request that gave no result. `status` is one of those in results.csv."""
+
+    def __init__(self, status: str, detail: str, fatal: bool = False) -> None:
+        super().__init__(status, detail, fatal)
+        self.status, self.detail = status, detail
+        self.fatal = fatal
+        """Whether the worker's process is lost."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a backend declares, and which version of it this is."""
+
+    ops: tuple[str, ...]
+    directions: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    devices: dict[str, str]
+    """For each device that it takes: why it cannot run there now, or nothing."""
+    tight: bool
+    by_default: bool
+    writes_out: bool
+    compile_seconds: float
+    source_hash: str
+    versions: dict[str, str]
+    files: tuple[str, ...]
+    """A backend file and the modules that it imports from beside it, relative to its folder."""
+
+    def runs_on(self, device: str) -> bool:
+        return self.devices.get(device) == ""
+
+    def takes(self, op: Op, dtype: str) -> bool:
+        return op.name in self.ops and op.direction in self.directions and dtype in self.dtypes
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What some calls returned, and what else they did."""
+
+    results: list[Results]
+    changed: str = ""
+    """The operand that was written to."""
+    disturbed: bool = False
+    """Whether a later call changed an earlier call's result."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The first call of a timed case."""
+
+    outcome: Outcome
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Closing:
+    """What was seen while a case was timed."""
+
+    suspects: dict[str, list[Results]]
+    """Results whose bits differ from the first call's, by when they were seen."""
+    changed: str
+    extra_bytes: int | None

@@ -1,0 +1,200 @@
+"""The worker's side of timing one case: its first call, its rounds, and what they returned."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from normbench.inputs import LINE, Inputs
+from normbench.values import generator
+from normbench.worker import devices
+from normbench.worker.devices import Call
+from normbench.worker.graphs import Graph
+from normbench.worker.messages import Closing, Opening, Outcome, Results
+from normbench.worker.stage import PAGE, Stage, all_same, copied, distinct_operands
+from normops import Backend, UnsupportedError
+from normops.frameworks import Framework
+from normops.ops import PARAMETERS, Array
+
+BATCH_SECONDS = 0.0004
+BATCHES = 5
+SLOW_SECONDS = 0.02
+"""A longer call warms the caches up for itself."""
+ALWAYS_COMPARED = 1 << 20
+"""Larger results are compared in rounds 1, 2, 4, 8 and so on."""
+
+
+@dataclass(frozen=True)
+class Method:
+    device: str
+    mode: str
+    seed: int
+    cache_bytes: int
+
+    @property
+    def rotates(self) -> bool:
+        """Whether every call finds its operands outside the cache."""
+        return self.mode not in ("warm", "out")
+
+    def copies(self, size: int) -> int:
+        """How many sets of operands there are. Warm rounds take turns, to vary their placement."""
+        if not self.rotates:
+            return max(1, min(8, (32 << 20) // size))
+        return max(2, min(16 if self.device == "cpu" else 256, -(-3 * self.cache_bytes // size)))
+
+
+class Stopwatch:
+    def __init__(
+        self, backend: Backend, framework: Framework, calls: Sequence[Inputs], method: Method
+    ) -> None:
+        if method.mode == "out" and not backend.writes_out:
+            raise UnsupportedError("cannot write into out=")
+        self.backend, self.framework, self.calls, self.method = backend, framework, calls, method
+        self.device = devices.get(method.device, framework.name)
+        self._rng = generator(method.seed, "placement")
+        self.stages, self.bound = [self._stage()], list[Call]()
+        self.verified: list[Results] | None = None
+        self.suspect: tuple[float, list[Results]] | None = None
+        self.rounds, self.each = 0, math.inf
+
+    def _stage(self) -> Stage:
+        shifts = LINE * self._rng.integers(0, PAGE // LINE, 8)
+        return Stage(self.calls, self.framework, self.method.device, shifts.tolist())
+
+    def _bind(self, stage: Stage) -> Call:
+        return stage.bind(self.backend, self.method.mode == "out")
+
+    def first(self) -> Opening:
+        """Make the first call. Later results are compared with it."""
+        stage, start = self.stages[0], time.perf_counter()
+        returned = self._bind(stage)()
+        self.device.wait()
+        seconds = time.perf_counter() - start
+        self.verified = copied(stage.fetch(returned))
+        return Opening(Outcome(self.verified, stage.changed()), seconds)
+
+    def _set_up(self) -> None:
+        size = sum(placed.buffer.nbytes for placed in distinct_operands(self.calls))
+        self.stages += [self._stage() for _ in range(self.method.copies(size) - 1)]
+        self.bound = [self._bind(stage) for stage in self.stages]
+        for call in self.bound:
+            self.each = min(self.each, self.device.timed(call)[0])
+        if self.method.rotates:
+            words = (self.method.cache_bytes // 2,)
+            self._flood = self.framework.allocator(words, "float32", self.method.device)()
+            self._flood[...] = 1
+            order = self.bound[1:]
+            if size * len(self.bound) >= 3 * self.method.cache_bytes:
+                passes = int(BATCHES * BATCH_SECONDS / (self.each * len(self.bound)))
+                order += self.bound * passes
+            self._count, self._pass = len(order), self._replayed(partial(_in_turn, order))
+
+    def _replayed(self, run: Call) -> Call:
+        return Graph(self.device, run) if self.method.mode == "graph" else run
+
+    def round(self) -> float:
+        """Seconds per call, after a brief warm-up."""
+        if not self.bound:
+            self._set_up()
+        self.rounds += 1
+        seconds, returned = self._cold_round() if self.method.rotates else self._warm_round()
+        if self.verified is not None:
+            small = self.calls[0].operands["x"].buffer.nbytes <= ALWAYS_COMPARED
+            if small or self.rounds.bit_count() == 1:
+                self._compare(self.stages[0].fetch(returned), self.verified)
+        return seconds
+
+    def _warm_round(self) -> tuple[float, Any]:
+        call = self.bound[self.rounds % len(self.bound)]
+        count = math.ceil(BATCH_SECONDS / self.each)
+        batch, times = partial(_repeat, call, count), []
+        warm_ups = 0 if self.each > SLOW_SECONDS else 1 if self.each > SLOW_SECONDS / 4 else 2
+        timed = max(1, min(BATCHES, round(2 * BATCHES * BATCH_SECONDS / self.each)))
+        for _ in range(warm_ups + timed):
+            returned = None  # So that the next call can reuse its memory, as it can in a loop.
+            seconds, returned = self.device.timed(batch)
+            times.append(seconds / count)
+        self.each = statistics.median(times[warm_ups:])
+        return self.each, returned
+
+    def _cold_round(self) -> tuple[float, Any]:
+        if isinstance(self._pass, Graph):
+            self._pass.poison()
+        self._flood.sum()  # Reading leaves no dirty lines for the kernel to write back.
+        self.bound[0]()  # Its code and its threads are not what is meant to be cold.
+        seconds, returned = self.device.timed(self._pass)
+        return seconds / self._count, returned
+
+    def _compare(self, results: list[Results], verified: list[Results]) -> None:
+        """Keep the results that are furthest from the verified ones."""
+        if not all_same(results, verified):
+            distance = _distance(results, verified)
+            if self.suspect is None or distance > self.suspect[0]:
+                self.suspect = distance, copied(results)
+
+    def close(self) -> Closing:
+        """A last call on other values in the same buffers, which a cached answer gets wrong."""
+        assert self.verified is not None
+        changed = next(filter(None, (stage.changed() for stage in self.stages)), "")
+        suspects = {"while it was timed": self.suspect[1]} if self.suspect else {}
+        peak = self.device.peak_bytes(self.bound[0])
+        if peak is not None:
+            fresh = [r for call in self.verified for r in call[self.method.mode == "out" :]]
+            peak = max(0, peak - sum(result.nbytes for result in fresh))
+        stage, by_rows = self.stages[0], math.prod(self.calls[0].x.shape[:-1]) > 1
+        stage.fill(_mirrored(self.calls, by_rows))
+        returned = self._replayed(self._bind(stage))()
+        self.device.wait()
+        results = [[_mirror(r, by_rows) for r in call] for call in stage.fetch(returned)]
+        if not all_same(results, self.verified):
+            suspects["on new values after it was timed"] = results
+        return Closing(suspects, changed, peak)
+
+
+def _repeat(call: Call, count: int) -> Any:
+    for _ in itertools.repeat(None, count - 1):
+        call()
+    return call()
+
+
+def _in_turn(calls: list[Call]) -> Any:
+    for call in calls[:-1]:
+        call()
+    return calls[-1]()
+
+
+def _mirror(array: Array, by_rows: bool) -> Array:
+    """Reverse the rows, or the one row that there is. The results then mirror too."""
+    if not isinstance(array, np.ndarray):
+        return array
+    return np.flip(array, tuple(range(array.ndim - by_rows)))
+
+
+def _mirrored(calls: Sequence[Inputs], by_rows: bool) -> list[Inputs]:
+    new = {
+        placed: placed if by_rows and name in PARAMETERS else placed.refilled(_mirror(placed.array, by_rows))
+        for call in calls
+        for name, placed in call.operands.items()
+    }
+    return [replace(c, operands={n: new[p] for n, p in c.operands.items()}) for c in calls]
+
+
+@np.errstate(all="ignore")
+def _distance(a: list[Results], b: list[Results]) -> float:
+    try:
+        gaps = [
+            np.abs(np.subtract(ours, theirs, dtype=np.float32, casting="unsafe")).max()
+            for calls in zip(a, b, strict=True)
+            for ours, theirs in zip(*calls, strict=True)
+        ]
+    except (TypeError, ValueError):  # Other shapes, or not arrays at all.
+        return math.inf
+    return float(np.nan_to_num(np.max(gaps), nan=math.inf))
