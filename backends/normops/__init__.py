@@ -1,12 +1,25 @@
 """Accurate, fast normalization kernels behind one interface."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from normops import pool, registry
 from normops.errors import UnavailableError, UnknownBackendError, UnsupportedError
 from normops.function_backend import backend
-from normops.functional import add_layer_norm, add_rms_norm, layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
+from normops.functional import (
+    add_layer_norm,
+    add_rms_norm,
+    layer_norm,
+    layer_norm_backward,
+    rms_norm,
+    rms_norm_backward,
+)
 from normops.interface import Backend, Wrapper
 from normops.registry import register
 from normops.threads import get_num_threads, set_num_threads
+
+if TYPE_CHECKING:
+    from normops import nn as nn
 
 __all__ = [
     "Backend",
@@ -14,16 +27,22 @@ __all__ = [
     "UnknownBackendError",
     "UnsupportedError",
     "Wrapper",
-    "backend",
-    "get_num_threads",
     "add_layer_norm",
     "add_rms_norm",
+    "backend",
+    "get_num_threads",
     "layer_norm",
     "layer_norm_backward",
-    "rms_norm",
-    "rms_norm_backward",
     "pool",
     "register",
     "registry",
+    "rms_norm",
+    "rms_norm_backward",
     "set_num_threads",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":  # It imports torch.
+        return importlib.import_module("normops.nn")
+    raise AttributeError(f"module 'normops' has no attribute {name!r}")

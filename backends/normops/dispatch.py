@@ -7,6 +7,7 @@ made of the operands' types, shapes, strides and dtypes, and skip what cannot ha
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -37,6 +38,9 @@ def run(
         eps = arguments.check_eps(eps)
     if type(ndims) is not int:
         ndims = arguments.check_ndims(ndims)
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        return _as_graph_node(op, x, b, c, d, eps, ndims, out, backend)
     try:
         key = (
             op,
@@ -56,6 +60,12 @@ def run(
     return kernel(x, b, c, d, eps, out)
 
 
+def _as_graph_node(*call: Any) -> Any:
+    from normops import custom_ops
+
+    return custom_ops.run(*call)
+
+
 def _first_call(
     op: Op,
     values: tuple[Any, ...],
@@ -67,6 +77,8 @@ def _first_call(
 ) -> Any:
     if not isinstance(backend, str | Backend | None):
         raise TypeError(f"backend must be a name or a Backend, got {backend!r}")
+    if frameworks.of(values[0]).name == "torch" and _is_traced(values):
+        return _as_graph_node(op, *values, eps, ndims, out, backend)
     framework, operands = arguments.accept(op, values)
     _signatures.update(framework.signatures)
     x, b, c, d = accepted = [operands.get(name) for name in op.slots]
@@ -79,12 +91,14 @@ def _first_call(
     chosen = _choose(backend, problem.x.device.partition(":")[0])
     direct = True
     if 0 in problem.x.shape:
-        kernel = _empty(problem, ndims)
+        kernel = _guarded(_empty(problem, ndims), problem, ndims, backend)
     elif ndims > 1 or any(len(problem.layouts[p].shape) > 1 for p in PARAMETERS if p in operands):
-        kernel = _flattening(problem, ndims, chosen)
+        kernel = _flattening(problem, ndims, backend)
         direct = ndims == 1 or (out_layout is not None and out_layout.contiguous)
     else:
         kernel = _planned(chosen, problem, operands)
+        if not (chosen.differentiable and op.direction == "forward"):
+            kernel = _guarded(kernel, problem, ndims, backend)
         direct = chosen.writes_out and out_layout is not None and out_layout.contiguous
     if out is not None:
         kernel = _into_out(kernel, problem, direct)
@@ -93,6 +107,21 @@ def _first_call(
             _plans.clear()
         _plans[key] = kernel
     return kernel(x, b, c, d, eps, out)
+
+
+def _is_traced(values: tuple[Any, ...]) -> bool:
+    from normops.frameworks.torch_arrays import is_traced
+
+    return is_traced(values)
+
+
+def _guarded(kernel: Kernel, problem: Problem, ndims: int, backend: str | Backend | None) -> Kernel:
+    """Adds the framework's bookkeeping. torch's needs the backend, to run its backward."""
+    if problem.framework.name != "torch":
+        return problem.framework.guard(kernel, problem, False)
+    from normops import autograd, gradients
+
+    return autograd.differentiable(kernel, problem, gradients.Call(problem.op, ndims, backend))
 
 
 def _choose(backend: str | Backend | None, device: str) -> Backend:
@@ -110,11 +139,11 @@ def _planned(backend: Backend, problem: Problem, operands: Mapping[str, Array]) 
         raise UnsupportedError(f"backend {backend.name!r} {reason}")
     ours = problem.framework
     if ours.name in backend.frameworks:
-        return ours.guard(backend.plan(problem), problem, backend.differentiable)
+        return backend.plan(problem)
     theirs = frameworks.get(backend.frameworks[0])
     views = {name: frameworks.share(a, ours, theirs) for name, a in operands.items()}
     kernel = backend.plan(Problem.of(problem.op, theirs, views))
-    return ours.guard(_sharing(kernel, ours, theirs), problem, False)
+    return _sharing(kernel, ours, theirs)
 
 
 def _sharing(kernel: Kernel, ours: Framework, theirs: Framework) -> Kernel:
@@ -138,10 +167,10 @@ def _empty(problem: Problem, ndims: int) -> Kernel:
             result[...] = 0
         return pack(results)
 
-    return problem.framework.guard(kernel, problem, False)
+    return kernel
 
 
-def _flattening(problem: Problem, ndims: int, backend: Backend) -> Kernel:
+def _flattening(problem: Problem, ndims: int, backend: str | Backend | None) -> Kernel:
     """Merges the normalised axes into one, and drops gamma's and beta's leading ones."""
     op, flat = problem.op, (*problem.x.shape[:-ndims], -1)
     shapes = [shape for shape, _ in problem.results(ndims)]
@@ -162,11 +191,16 @@ def _flattening(problem: Problem, ndims: int, backend: Backend) -> Kernel:
 def _into_out(kernel: Kernel, problem: Problem, direct: bool) -> Kernel:
     """Checks what can differ from call to call, and copies unless the kernel writes `out`."""
     framework, slots, single = problem.framework, problem.op.slots, len(problem.op.outputs) == 1
-    overlap, empty = framework.overlap, 0 in problem.x.shape
+    overlap, tracks_gradient = framework.overlap, framework.tracks_gradient
+    empty = 0 in problem.x.shape
 
     def into_out(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
         for slot, operand in enumerate((x, b, c, d)):
-            if operand is not None and not empty and overlap(out, operand):
+            if operand is None:
+                continue
+            if tracks_gradient(operand):
+                raise ValueError(f"out must be None, because {slots[slot]} requires a gradient")
+            if not empty and overlap(out, operand):
                 raise ValueError(f"out must not share memory with {slots[slot]}")
         framework.check_writable(out)
         results = kernel(x, b, c, d, eps, out if direct else None)

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from normops import pool
 from normops.dtypes import DTYPES
+from normops.errors import NoMemoryBehindError
 from normops.frameworks import Framework, dtype_error
-from normops.ops import Array, Kernel, Layout, Problem
+from normops.ops import Array, Layout
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -61,6 +62,8 @@ class TorchArrays(Framework):
         return _wrap(array).to(device)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
+        if not array.data_ptr() and array.numel():
+            raise NoMemoryBehindError  # torch would return an array of arbitrary values.
         if array.dtype == torch.bfloat16:
             bits = array.detach().resolve_neg().view(torch.int16)
             return np.asarray(bits.numpy(force=True)).view(DTYPES["bfloat16"])
@@ -74,9 +77,7 @@ class TorchArrays(Framework):
         size = math.prod(shape) * DTYPES[dtype].itemsize
         if device == "cpu" and size >= _SMALLEST_POOLED:
             return lambda: _wrap(pool.empty(shape, DTYPES[dtype], size))
-        # empty_like parses its arguments faster than empty. The model holds one element.
-        model = torch.empty((), dtype=TORCH_DTYPES[dtype], device=device).expand(shape)
-        return partial(torch.empty_like, model)
+        return partial(torch.empty, *shape, dtype=TORCH_DTYPES[dtype], device=torch.device(device))
 
     def dense(self, array: Array, dtype: str) -> Array:
         return array.to(TORCH_DTYPES[dtype], memory_format=torch.contiguous_format, copy=True)
@@ -94,22 +95,32 @@ class TorchArrays(Framework):
     def tracks_gradient(self, array: Array) -> bool:
         return bool(array.requires_grad) and torch.is_grad_enabled()
 
-    def guard(self, kernel: Kernel, problem: Problem, transparent: bool) -> Kernel:
-        if transparent:
-            return kernel
-
-        def guarded(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
-            if any(a is not None and self.tracks_gradient(a) for a in (x, b, c, d)):
-                raise ValueError("an input requires a gradient: use backend='torch' or no_grad()")
-            return kernel(x, b, c, d, eps, out)
-
-        return guarded
+    def overlap(self, a: Array, b: Array) -> bool:
+        if a.is_contiguous() and b.is_contiguous():
+            return bool(-a.nbytes < a.data_ptr() - b.data_ptr() < b.nbytes)
+        if not super().overlap(a, b):
+            return False
+        return not a.is_cpu or np.shares_memory(self.to_numpy(a), self.to_numpy(b))
 
     def check_writable(self, out: Array) -> None:
         if self.tracks_gradient(out):
             raise ValueError("out must not require a gradient")
         # Tells autograd that whatever it saved of this tensor is stale.
         torch.autograd.graph.increment_version(out)
+
+
+def is_traced(values: tuple[Any, ...]) -> bool:
+    """Whether a call is to be recorded, or has shapes without values.
+
+    No such call finds a cached plan: these types have no signature, no plan is made for
+    the meta device, and under jit.trace the sizes in a signature are tensors.
+    """
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if any(tensor.is_nested or tensor.layout != torch.strided for tensor in tensors):
+        return False
+    plain = torch.Tensor.__torch_dispatch__
+    stand_ins = any(type(tensor).__torch_dispatch__ is not plain for tensor in tensors)
+    return stand_ins or tensors[0].is_meta or torch.jit.is_tracing()
 
 
 def _wrap(array: NDArray[Any]) -> torch.Tensor:
