@@ -38,7 +38,7 @@ class TorchBackend(Wrapper):
     ) -> Callable[[], Any]:
         x, b, c, d = map(operands.get, op.slots)
         if op.direction == "forward":
-            return _forward(op, x, b, c, d, eps)
+            return forward_call(op, x, b, c, d, eps)
         gradients = (_layer_norm_backward if op.centred else _rms_norm_backward)(b, x, c, eps)
         if not op.fused:
             return gradients
@@ -51,9 +51,10 @@ class TorchBackend(Wrapper):
         return with_dresidual
 
 
-def _forward(
+def forward_call(
     op: Op, x: Array, residual: Array, gamma: Array, beta: Array, eps: float
 ) -> Callable[[], Any]:
+    """The call to `torch.nn.functional`, with its arguments ready."""
     from torch.nn import functional
 
     normalise: Callable[..., Array] = functional.layer_norm if op.centred else functional.rms_norm

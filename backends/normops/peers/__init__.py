@@ -1,0 +1,1 @@
+"""Other libraries' kernels, each in the best form that the library offers."""

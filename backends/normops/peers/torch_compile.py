@@ -1,0 +1,79 @@
+"""PyTorch's operators, compiled by Inductor for each exact shape."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from types import FunctionType
+from typing import Any
+
+from normops import frameworks
+from normops.dtypes import accumulator
+from normops.ops import Array, Op
+from normops.torch_backend import TorchBackend, forward_call, gamma_or_ones
+
+_COMPILER = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+
+
+class TorchCompileBackend(TorchBackend):
+    differentiable = False
+    by_default = False
+
+    def unavailable(self, device: str) -> str | None:
+        for switch in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
+            if os.environ.get(switch) == "1":
+                return f"{switch}=1 would make it run in eager mode: unset it"
+        if device == "cpu" and not shutil.which(compiler := os.environ.get("CXX", _COMPILER)):
+            return f"Inductor needs a C++ compiler: install {compiler}, or name another in CXX"
+        return super().unavailable(device)
+
+    def bind(
+        self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
+    ) -> Callable[[], Any]:
+        import torch
+
+        x, b, c, d = (a if a is None else a.detach() for a in map(operands.get, op.slots))
+        layouts = tuple(a is None or frameworks.get("torch").layout(a) for a in (x, b, c, d))
+        function = _compiled(op, eps, (layouts, torch.get_num_threads()))
+        if op.direction == "forward":
+            return functools.partial(function, x, b, c, d)
+        return functools.partial(function, x, b, gamma_or_ones(x, c), d, *_statistics(op, x, eps))
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(op: Op, eps: float, case: Hashable) -> Any:
+    import torch
+
+    def forward(x: Array, residual: Array, gamma: Array, beta: Array) -> Any:
+        return forward_call(op, x, residual, gamma, beta, eps)()
+
+    def backward(x: Array, dy: Array, gamma: Array, dresidual: Array, *saved: Array) -> Any:
+        aten, shape = torch.ops.aten, x.shape[-1:]
+        if op.centred:
+            results = aten.native_layer_norm_backward(
+                dy, x, shape, *saved, gamma, gamma, [True] * 3
+            )
+        else:
+            results = aten._fused_rms_norm_backward(dy, x, shape, *saved, gamma, [True] * 2)
+        dx, *sums = results
+        return dx + dresidual if op.fused else dx, *(total.to(gamma.dtype) for total in sums)
+
+    # Dynamo keeps its versions on the code object, tries each in turn and allows only a few.
+    source: Any = forward if op.direction == "forward" else backward
+    own = FunctionType(source.__code__.replace(), source.__globals__, closure=source.__closure__)
+    # Without the option, a fused sum would be normalised before it is rounded.
+    options = {"emulate_precision_casts": op.fused and op.direction == "forward"}
+    return torch.compile(own, fullgraph=True, dynamic=False, options={**options})
+
+
+def _statistics(op: Op, x: Array, eps: float) -> tuple[Array, ...]:
+    """What a compiled forward pass saves for its backward."""
+    import torch
+
+    wide = x.to(getattr(torch, accumulator(str(x.dtype).removeprefix("torch."))))
+    if op.centred:
+        return tuple(torch.native_layer_norm(wide, x.shape[-1:], None, None, eps)[1:])
+    return (torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps),)
