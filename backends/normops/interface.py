@@ -33,6 +33,8 @@ class Backend(ABC):
     """Whether it promises the grade `tight` on every finite input. Checks hold it to that."""
     by_default: bool = True
     """Whether the harness includes it when no backend is named."""
+    compile_seconds: float = 0.0
+    """How long a first call may spend compiling. The harness adds it to its time limit."""
 
     @abstractmethod
     def plan(self, problem: Problem) -> Kernel:

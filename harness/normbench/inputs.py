@@ -48,6 +48,10 @@ class Placed:
     def skew(self) -> int:
         return self.offset % LINE // self.layout.itemsize
 
+    def refilled(self, values: Array) -> Placed:
+        """Other values in exactly the same places."""
+        return Placed.of(values, self.steps, self.skew)
+
     def holding(self, values: Array) -> Placed:
         """Other values, or fewer, laid out in the same way."""
         return Placed.of(values, None if self.layout.contiguous else self.steps, self.skew)

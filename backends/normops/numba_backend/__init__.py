@@ -13,6 +13,7 @@ class NumbaBackend(Backend):
     requires: Mapping[str, str] = {"numba": "pip install numba", "llvmlite": "pip install numba"}
     writes_out = True
     tight = True
+    compile_seconds = 60.0
 
     def plan(self, problem: Problem) -> Kernel:
         from normops.numba_backend.calls import plan

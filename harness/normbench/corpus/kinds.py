@@ -39,7 +39,7 @@ class Maker:
 
     def __init__(self, kind: str, op: Op, dtype: str, eps: float, seed: int, device: str) -> None:
         self.kind, self.op, self.dtype, self.eps, self.device = kind, op, dtype, eps, device
-        self.rng = values.generator(seed, kind, dtype)
+        self.seed, self.rng = seed, values.generator(seed, kind, dtype)
         self.backward, self.half = op.direction == "backward", DTYPES[dtype].itemsize == 2
         limits = ml_dtypes.finfo(DTYPES[dtype])
         self.largest, self.smallest = float(limits.max), float(limits.smallest_normal)

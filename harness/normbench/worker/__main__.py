@@ -6,19 +6,18 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 
 _PR_SET_PDEATHSIG = 1
 
 
-def main(parent: int, printed: str) -> None:
+def main(parent: int) -> None:
     if sys.platform == "linux":  # Even a suspended or hung worker ends with the harness.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             return
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(int(printed), 1)
+    os.dup2(2, 1)
     faulthandler.enable(all_threads=False)
 
     from normbench.worker.messages import Failure
@@ -36,4 +35,4 @@ def main(parent: int, printed: str) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]))

@@ -12,9 +12,10 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+
+import psutil
 
 from normbench.worker.messages import Description, Failure
 from normbench.worker.session import Session
@@ -49,8 +50,11 @@ class Worker:
     def stop(self) -> None:
         """End the process, if the worker has one. The next request starts another."""
 
+    def pause(self, paused: bool) -> None:
+        """Suspend the process or let it go on, if the worker has one."""
+
     def printed(self) -> str:
-        """A note on what the backend wrote to stdout, if that was hidden."""
+        """A note on what the backend printed, if that was hidden."""
         return ""
 
 
@@ -59,42 +63,34 @@ class Process(Worker):
 
     def __init__(self, source: str, threads: int | None, timeout: float) -> None:
         super().__init__(source, threads)
-        self._timeout, self._child = timeout, None
-        self._files = contextlib.ExitStack()
-        self._stdout, self._stderr = self._scratch_file(), self._scratch_file()
-        weakref.finalize(self, self._files.close)
-        self.start()
+        self._timeout, self._printed = timeout, ""
+        self._child: subprocess.Popen[bytes] | None = None
+        self._start()
 
-    def _scratch_file(self) -> IO[bytes]:
-        return self._files.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
-
-    _child: subprocess.Popen[bytes] | None
-
-    def start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> subprocess.Popen[bytes]:
         if self._child is None:
             settings = {f"{name}_NUM_THREADS": str(self.threads) for name in _THREAD_VARIABLES}
-            printed = self._stdout.fileno()
-            self._stderr.truncate(0)
+            self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
             self._child = subprocess.Popen(
-                [sys.executable, "-Pum", "normbench.worker", str(os.getpid()), str(printed)],
+                [sys.executable, "-Wignore", "-Pum", "normbench.worker", str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=self._stderr,
-                pass_fds=[printed],
+                stderr=self._log,
                 env={**os.environ, **(settings if self.threads else {}), "PYTHONHASHSEED": "0"},
-                process_group=0,
+                process_group=0,  # Ctrl-C is for the harness alone.
             )
-            self._end = weakref.finalize(self, _end, self._child)
+            self._handle = psutil.Process(self._child.pid)
+            self._end = weakref.finalize(self, _end, self._child, self._log)
         return self._child
 
     def _request(self, request: str, *arguments: Any) -> Any:
-        child, expired = self.start(), threading.Event()
+        child, expired = self._start(), threading.Event()
         assert child.stdin and child.stdout
         grace = self._description.compile_seconds if self._description else _START_SECONDS
 
         def expire() -> None:
             expired.set()
-            _signal(child, signal.SIGKILL)
+            _kill(child)
 
         alarm = threading.Timer(self._timeout + grace, expire)
         alarm.daemon = True
@@ -120,10 +116,10 @@ class Process(Worker):
         cause = f"its process exited with status {code}"
         if code < 0:
             cause = f"its process died of {signal.Signals(-code).name} ({signal.strsignal(-code)})"
-        if code == -signal.SIGKILL:
+        if code == -9:
             return f"{cause}, as when memory runs out"
-        self._stderr.seek(max(0, self._stderr.seek(0, os.SEEK_END) - 20_000))
-        said = self._stderr.read().decode(errors="replace")
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
+        said = self._log.read().decode(errors="replace")
         stack = re.findall(r'File "(.+)", line (\d+) in', said)
         for file, line in sorted(stack, key=lambda frame: "/lib/python" in frame[0])[:1]:
             return f"{cause} at {Path(file).name}, line {line}"
@@ -131,16 +127,8 @@ class Process(Worker):
 
     def pause(self, paused: bool) -> None:
         if self._child:
-            _signal(self._child, signal.SIGSTOP if paused else signal.SIGCONT)
-
-    @contextlib.contextmanager
-    def awake(self) -> Iterator[Process]:
-        """Let a paused worker run for a while."""
-        self.pause(False)
-        try:
-            yield self
-        finally:
-            self.pause(True)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._handle.suspend() if paused else self._handle.resume()
 
     def stop(self) -> None:
         if self._child:
@@ -148,19 +136,22 @@ class Process(Worker):
         self._child = self._description = None
 
     def printed(self) -> str:
-        size = self._stdout.seek(0, os.SEEK_END)
-        self._stdout.seek(0)
-        first = self._stdout.readline(60).decode(errors="replace").strip()
-        return f"printed {size:,} bytes to stdout, starting {first!r}" if size else ""
+        if self._child and not self._printed and self._log.seek(0, os.SEEK_END):
+            self._log.seek(0)
+            first = self._log.read(2000).decode(errors="replace").strip().partition("\n")[0]
+            self._printed = f"printed {first[:60]!r}; --in-process shows all that it prints"
+        return self._printed
 
 
-def _signal(child: subprocess.Popen[bytes], number: int) -> None:
-    """To the worker and whatever it started."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, number)
+def _kill(child: subprocess.Popen[bytes]) -> None:
+    """End the worker, and whatever it started."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+    child.kill()
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
-    _signal(child, signal.SIGKILL)
-    with contextlib.suppress(BrokenPipeError), child:
+def _end(child: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    _kill(child)
+    with contextlib.suppress(BrokenPipeError), log, child:
         child.wait()

@@ -1,0 +1,111 @@
+"""Reads `--input FILE`: a user's own activations, or a reproducer. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import hashlib
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from normbench import corpus, machine, reproducers, values
+from normbench.corpus import Case, Kind
+from normbench.corpus.kinds import Maker
+from normbench.errors import UsageError
+from normbench.inputs import Inputs
+from normops import arguments, frameworks
+from normops.ops import PARAMETERS, Array, Op
+
+_KEYS = ("x", "gamma", "beta", "residual", "dy", "dresidual")
+_UNREADABLE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)
+
+
+@dataclass(frozen=True, eq=False)
+class Activations:
+    name: str
+    digest: str
+    arrays: Mapping[str, Array]
+    replay: Case | None
+    """The exact case, if the file is a reproducer."""
+
+    def operands(self, op: Op, dtype: str, seed: int) -> dict[str, Array]:
+        """What the file has, and made-up values for a residual or gradient that it lacks.
+
+        In x's own dtype, gamma and beta keep theirs.
+        """
+        x = self.arrays["x"]
+        wanted = [name for name in op.inputs if name not in (*self.arrays, *PARAMETERS)]
+        made = values.companions(op, x.shape, dtype, values.generator(seed)) if wanted else {}
+        kept = PARAMETERS if x.dtype.name == dtype else ()
+        given = {n: a if n in kept else values.cast(a, dtype) for n, a in self.arrays.items()}
+        return {name: made[name] for name in wanted} | given
+
+    @property
+    def kind(self) -> Kind:
+        """The file as a kind of check. A reproducer fails the command whatever its tier."""
+        if self.replay and self.replay.kind in corpus.KINDS:
+            known = corpus.KINDS[self.replay.kind]
+            return Kind(known.name, True, known.hint, self._cases)
+        return Kind("input", True, "", self._cases)
+
+    def _cases(self, make: Maker) -> Iterator[Case]:
+        if self.replay:
+            yield self.replay
+        else:
+            operands = self.operands(make.op, make.dtype, make.seed)
+            yield make.case(self.name, Inputs.of(make.op, operands, make.eps))
+
+
+def read(path: Path) -> Activations:
+    try:
+        arrays, metadata = _arrays(path)
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        if metadata is None:
+            return Activations(path.name, digest, _checked(arrays), None)
+        case = reproducers.loads(arrays, metadata)
+        return Activations(path.name, digest, _checked(case.steps[0].arrays), case)
+    except (*_UNREADABLE, ValueError, TypeError, KeyError, MemoryError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"cannot use {path}: {cause}") from error
+
+
+def _arrays(path: Path) -> tuple[dict[str, Array], str | None]:
+    suffix = path.suffix.lower()
+    if suffix not in (".npy", ".npz", ".safetensors"):
+        raise ValueError("it must be a .npy, .npz or .safetensors file")
+    _require_room(path.stat().st_size)
+    if suffix == ".safetensors":
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = (file.metadata() or {}).get(reproducers.METADATA_KEY)
+            return {key: file.get_tensor(key) for key in file.keys()}, metadata  # noqa: SIM118
+    if suffix == ".npy":
+        with path.open("rb") as stream:
+            return {"x": np.lib.format.read_array(stream, allow_pickle=False)}, None
+    with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as archive:
+        assert archive.zip
+        _require_room(sum(member.file_size for member in archive.zip.infolist()))
+        return dict(archive), None
+
+
+def _require_room(size: int) -> None:
+    if 4 * size > (free := machine.free_bytes()):
+        raise ValueError(f"it holds {size / 1e9:.1f} GB, over a quarter of the {free / 1e9:.1f} GB free")
+
+
+def _checked(found: Mapping[str, Array]) -> dict[str, Array]:
+    if "x" not in found or not set(found) <= set(_KEYS):
+        raise ValueError(
+            f"its keys must be x and any of {', '.join(_KEYS[1:])}; it has {', '.join(found) or 'none'}"
+        )
+    for name, array in found.items():
+        if getattr(array, "dtype", None) == np.dtype("V2"):
+            raise ValueError(f"NumPy saved {name} without its dtype; save bfloat16 as .safetensors")
+    numpy = frameworks.get("numpy")
+    arrays = {name: numpy.accept(name, array) for name, array in found.items()}
+    arguments.check_shapes({name: numpy.layout(array) for name, array in arrays.items()}, 1)
+    return {name: a.reshape(-1) if name in PARAMETERS else a for name, a in arrays.items()}

@@ -1,0 +1,53 @@
+"""Facts about the machine that this process runs on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from normops.threads import usable_cores
+
+
+def host_name() -> str:
+    return os.environ.get("NORMBENCH_HOST") or platform.node()
+
+
+def free_bytes() -> int:
+    """The memory that can be taken without swapping, within a container's limit too."""
+    free = int(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError):
+        group = Path("/sys/fs/cgroup")
+        used = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))["anon"]
+        free = min(free, int((group / "memory.max").read_text()) - int(used))
+    return free
+
+
+@functools.cache
+def record() -> dict[str, Any]:
+    import cpuinfo
+
+    cpu = cpuinfo.get_cpu_info()
+    caches = [cpu.get(f"l{level}_cache_size") for level in (2, 3)]
+    return {
+        "cpu": cpu.get("brand_raw") or platform.machine(),
+        "vectors": next((f for f in ("avx512f", "avx2", "asimd") if f in cpu.get("flags", ())), ""),
+        "cores": usable_cores(),
+        "cache_bytes": max([32 << 20, *(size for size in caches if isinstance(size, int))]),
+        "memory_gb": round(psutil.virtual_memory().total / 1e9),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+    }
+
+
+def gpu_driver() -> str:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(query, text=True, timeout=30).partition("\n")[0]
+    return "unknown"

@@ -1,0 +1,115 @@
+"""What a run stores. Each class is one row of a CSV file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+FAILED = ("wrong", "crashed", "timeout")
+STATUSES = ("ok", *FAILED, "unsupported", "unavailable", "out_of_memory")
+KEY = (
+    *("host", "backend", "op", "direction", "shape", "dtype", "layout", "input"),
+    *("eps", "device", "mode", "threads"),
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One backend on one timed case: results.csv. docs/results.md defines the columns."""
+
+    host: str
+    backend: str
+    op: str
+    direction: str
+    shape: str
+    dtype: str
+    layout: str
+    input: str
+    eps: float
+    device: str
+    mode: str
+    threads: int
+    status: str
+    grade: str = ""
+    error_units: float | None = None
+    median_us: float | None = None
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    gb_per_s: float | None = None
+    median_low_us: float | None = None
+    median_high_us: float | None = None
+    baseline: str = ""
+    place: str = ""
+    copy_us: float | None = None
+    copy_low_us: float | None = None
+    copy_high_us: float | None = None
+    copy_share: float | None = None
+    first_call_ms: float | None = None
+    extra_mb: float | None = None
+    rounds: int | None = None
+    noise: float | None = None
+    name: str = ""
+    detail: str = ""
+
+    @property
+    def case(self) -> tuple[object, ...]:
+        """The key without the backend."""
+        return tuple(getattr(self, column) for column in KEY if column != "backend")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was checked."""
+
+    backend: str
+    device: str
+    op: str
+    direction: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Finding(Subject):
+    """One backend on all cases of one kind, by its worst case: checks.csv."""
+
+    kind: str
+    tier: str
+    status: str
+    """One of STATUSES, or "skipped" once a backend has hung or died too often."""
+    grade: str = ""
+    error_units: float | None = None
+    cases: int = 0
+    """How many were graded."""
+    fails: bool = False
+    """Whether it makes the command exit with status 1."""
+    case: str = ""
+    detail: str = ""
+    cause: str = ""
+    reproducer: str = ""
+    """A file in the run's folder."""
+    reproducer_shape: str = ""
+    replay: str = ""
+
+
+@dataclass(frozen=True)
+class Property(Subject):
+    """properties.csv."""
+
+    repeatable: bool
+    batch_invariant: bool
+
+
+@dataclass(frozen=True)
+class Difference(Subject):
+    """The most units by which two backends' results differ: differences.csv."""
+
+    other: str
+    ordinary_units: float
+    core_units: float
+
+
+@dataclass(frozen=True)
+class Checks:
+    findings: list[Finding] = field(default_factory=list)
+    properties: list[Property] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)

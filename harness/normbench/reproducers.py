@@ -1,0 +1,68 @@
+"""A case in a safetensors file: the values as tensors, and all else as metadata."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+
+import safetensors.numpy
+
+from normbench.corpus import Case
+from normbench.inputs import Inputs, Placed
+from normbench.records import Finding
+from normops.ops import OPS, Array
+
+METADATA_KEY = "normbench"
+_VERSION = 1
+_MOST_SPAN = 1 << 31
+
+
+def file_name(finding: Finding, number: int) -> str:
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", f"{finding.backend.rpartition(':')[2][:40]} {finding.kind}")
+    return f"reproducers/{number}-{stem}.safetensors"
+
+
+def dumps(case: Case) -> bytes:
+    tensors: dict[str, Array] = {}
+    steps = []
+    for step in case.steps:
+        number, operands = case.steps.index(step), {}
+        for name, placed in step.operands.items():
+            key = f"{name}.{number}" if number else name
+            tensors[key] = placed.array.copy(order="C")
+            operands[name] = {"tensor": key, "steps": placed.steps, "skew": placed.skew}
+        steps.append({"operation": step.operation, "eps": step.eps, "operands": operands})
+    if case.documented:
+        tensors["documented"] = case.documented[0]
+    description = {
+        "version": _VERSION,
+        **{name: getattr(case, name) for name in ("kind", "name", "graph", "repeats")},
+        "tolerance": case.documented and case.documented[1],
+        "steps": steps,
+    }
+    return bytes(safetensors.numpy.save(tensors, {METADATA_KEY: json.dumps(description)}))
+
+
+def loads(tensors: Mapping[str, Array], metadata: str) -> Case:
+    """Raises ValueError, KeyError or TypeError if the metadata is damaged."""
+    found = json.loads(metadata)
+    if found["version"] > _VERSION:
+        raise ValueError(f"it has format version {found['version']}; upgrade normbench to read it")
+
+    def place(tensor: str, steps: list[int], skew: int) -> Placed:
+        values = tensors[tensor]
+        if skew + sum(abs(s) * n for s, n in zip(steps, values.shape, strict=True)) > _MOST_SPAN:
+            raise ValueError(f"the strides of {tensor} span more than 2^31 elements")
+        return Placed.of(values, tuple(steps), skew)
+
+    steps = tuple(
+        Inputs.of(
+            OPS[tuple(step["operation"])],
+            {name: place(**where) for name, where in step["operands"].items()},
+            float(step["eps"]),
+        )
+        for step in found["steps"]
+    )
+    documented = (tensors["documented"], found["tolerance"]) if "documented" in tensors else None
+    return Case(found["kind"], found["name"], steps, documented, found["graph"], found["repeats"])

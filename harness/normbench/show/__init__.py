@@ -1,0 +1,1 @@
+"""Turns records into Rich tables and text."""

@@ -1,0 +1,69 @@
+"""The checks of `normbench check`, for a test suite."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+
+from normbench import corpus
+from normbench.checking import Examiner, Syllabus, headlines
+from normbench.config import validated
+from normbench.records import Checks
+from normbench.show.failures import failure_lines
+from normbench.worker.messages import Failure
+from normbench.worker.process import Worker
+from normops.registry import Source
+
+__all__ = ["assert_correct"]
+
+
+def assert_correct(
+    backend: Source,
+    *,
+    ops: str | Iterable[str] = (),
+    directions: str | Iterable[str] = (),
+    dtypes: str | Iterable[str] = (),
+    devices: str | Iterable[str] = (),
+    kinds: str | Iterable[str] = (),
+    strict: bool = False,
+    tight: bool = False,
+    eps: float = 1e-5,
+    seed: int = 0,
+) -> Checks:
+    """Check a backend in this process, and raise AssertionError if `normbench check` would fail.
+
+    Args:
+        backend: A function, a Backend, a registered name or "path.py:name".
+        ops: By default all that the backend declares; likewise directions, dtypes and devices.
+        kinds: Kinds of check, "core" or "extreme". By default all.
+        strict: Fail on extreme kinds too.
+        tight: Require the grade `tight` on every kind.
+    """
+    __tracebackhide__ = True
+    axes = {"ops": ops, "directions": directions, "dtypes": dtypes, "devices": devices, "kinds": kinds}
+    given = {name: [v] if isinstance(v, str) else list(v) for name, v in axes.items() if v}
+    asked, worker = validated(given | {"eps": eps, "seed": seed}, "assert_correct"), Worker(backend, None)
+    try:
+        found = worker.describe()
+    except Failure as failure:
+        raise AssertionError(f"the backend does not load: {failure.detail}") from failure
+    subjects = itertools.product(
+        asked.devices or found.devices,
+        asked.ops or found.ops,
+        [d for d in ("forward", "backward") if {d, "both"} & {*(asked.directions or found.directions)}],
+        asked.dtypes or found.dtypes,
+    )
+    name = backend if isinstance(backend, str) else getattr(backend, "name", None)
+    name = name or getattr(backend, "__name__", "backend")
+    syllabus = Syllabus(list(subjects), corpus.select(asked.kinds), eps, seed, strict)
+    described = {str(name): replace(found, tight=tight or found.tight)}
+    checks = Examiner({str(name): worker}, described, syllabus, reproduce=False).run()
+    if failures := [finding for finding in checks.findings if finding.fails]:
+        blocks = ["\n  ".join(failure_lines(f, failures)) for f in headlines(failures)]
+        kinds_failed = ", ".join(dict.fromkeys(finding.kind for finding in failures))
+        raise AssertionError("\n".join([f"{name} fails on: {kinds_failed}", *blocks]))
+    if not any(finding.cases for finding in checks.findings):
+        reasons = [*found.devices.values(), *(finding.detail for finding in checks.findings)]
+        raise AssertionError(f"no case was checked: {next(filter(None, reasons), 'none applies')}")
+    return checks
