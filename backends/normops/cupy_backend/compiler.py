@@ -1,0 +1,49 @@
+"""Compiles a variant with NVRTC, which needs no GPU.
+
+CuPy's own route needs a device, and flushes subnormal numbers to zero.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from cupy.cuda import nvrtc
+
+from normops import disk_cache
+from normops.cupy_backend.job import Variant
+
+KERNELS = Path(__file__).with_name("kernels")
+# Without contraction, every variant and every GPU rounds where the source says.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--ptxas-options=--verbose")
+
+
+def target(capability: int) -> str:
+    """Machine code if NVRTC knows the GPU. For a newer one, PTX that the driver translates."""
+    known = nvrtc.getSupportedArchs()
+    if capability in known:
+        return f"sm_{capability}"
+    return f"compute_{max(arch for arch in known if arch < capability)}"
+
+
+def image(variant: Variant, architecture: str) -> bytes:
+    """The code that the driver loads, from the disk cache if it is there."""
+    sources = disk_cache.source_hash(KERNELS)
+    key = sources, variant.kernel, variant.definitions, _OPTIONS, architecture, nvrtc.getVersion()
+    return disk_cache.cached(key, lambda: build(variant, architecture)[0])
+
+
+def build(variant: Variant, architecture: str) -> tuple[bytes, str]:
+    """The code, and the compiler's report on registers and spills."""
+    name, headers = f"{variant.kernel}.cu", sorted(KERNELS.glob("*.cuh"))
+    texts, names = [h.read_bytes() for h in headers], [h.name.encode() for h in headers]
+    program = nvrtc.createProgram((KERNELS / name).read_text("utf-8"), name, texts, names)
+    try:
+        options = [*_OPTIONS, f"--gpu-architecture={architecture}", *variant.definitions]
+        nvrtc.compileProgram(program, options)
+        extract = nvrtc.getCUBIN if architecture.startswith("sm_") else nvrtc.getPTX
+        return extract(program), nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError as error:
+        log = nvrtc.getProgramLog(program)
+        raise RuntimeError(f"NVRTC cannot compile {variant} for {architecture}:\n{log}") from error
+    finally:
+        nvrtc.destroyProgram(program)

@@ -1,0 +1,76 @@
+"""What Python and the kernels agree on. kernels/job.cuh is the other side."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+
+WARP = 32
+VECTOR_BYTES = 16
+SUMS_BYTES = 64
+"""Room for two compensated sums in the widest arithmetic."""
+BOARD_BYTES = 2 * WARP * SUMS_BYTES
+"""The shared memory through which the warps of a team exchange their sums."""
+
+CALL = struct.Struct("=8Qd")
+"""The part of a job that changes from call to call: inputs, outputs, scratch and eps."""
+_PLAN = struct.Struct("=18qd4i")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compiled kernel."""
+
+    kernel: str
+    """forward, backward or columns."""
+    dtype: str
+    parameter_dtype: str
+    threads: int
+    """The most in a block. This sets how many registers each may use."""
+    vectors: int = 0
+    """How many vectors of a row each thread holds in registers. With none, rows are streamed."""
+    sums: int = 0
+    """How many of dgamma and dbeta the kernel gathers on its way."""
+
+    def __str__(self) -> str:
+        return "-".join(map(str, vars(self).values()))
+
+    @property
+    def entry(self) -> str:
+        return f"normops_{self.kernel}"
+
+    @property
+    def definitions(self) -> tuple[str, ...]:
+        """The compiler options that select it."""
+        macros = {
+            "ELEMENT": self.dtype,
+            "PARAMETER": self.parameter_dtype,
+            "THREADS": self.threads,
+            "VECTORS": self.vectors,
+            "SUMS": self.sums,
+            "BOARD_BYTES": BOARD_BYTES,
+            "JOB_BYTES": CALL.size + _PLAN.size,
+        }
+        return tuple(f"-D{name}={value}" for name, value in macros.items())
+
+
+@dataclass(frozen=True)
+class Job:
+    """The part of a kernel's argument that all calls of one plan share."""
+
+    strides: tuple[int, ...]
+    """For each of the four inputs: between runs of rows, between rows, between columns."""
+    rows: int
+    width: int
+    run: int
+    team: int
+    centred: bool
+    shares: int = 0
+    quick_offset: int = 0
+    careful_offset: int = 0
+    gathering: bool = False
+
+    def pack(self) -> bytes:
+        sizes = self.rows, self.width, self.run, self.shares, self.quick_offset, self.careful_offset
+        flags = self.team, self.centred, self.gathering, 0
+        return _PLAN.pack(*self.strides, *sizes, 1 / self.width, *flags)

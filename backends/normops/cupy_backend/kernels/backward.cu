@@ -1,0 +1,86 @@
+// The backward kernel, for every operation and dtype.
+//
+// With g = dy * gamma:  dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd + dresidual.
+#include "block_sums.cuh"
+
+template <class Walk> constexpr bool RESIDENT = false;
+template <int SLOTS> constexpr bool RESIDENT<Resident<SLOTS>> = true;
+
+// Whether g is in the quick range, given the size of its two means.
+template <class Walk, class Kept>
+INLINE bool in_range(const Team& team, const Walk& walk, const Kept& dy, Line<Parameter> gamma, Real size) {
+    bool faint = size < 1 / ROOM;
+    if (team.wanted(faint)) {
+        // The terms may only have cancelled, or be exactly zero.
+        bool nonzero = false, strong = false;
+        walk.each([&](auto at) {
+            const auto weights = gamma.otherwise(1, at), terms = dy(at);
+            nonzero |= terms.any([&](Real term, int j) { return term != 0 && weights.at[j] != 0; });
+            strong |= (terms * weights).any([](Real g, int) { return fabs(g) >= 1 / ROOM; });
+        });
+        faint &= team.any(nonzero) & !team.any(strong);
+    }
+    return !faint && size <= ROOM;
+}
+
+// A block has few rows in flight, so it asks for the next ones while it works on these.
+template <class Walk> INLINE void prefetch_row(const Job& job, const Walk& walk, Index number) {
+    if (number >= job.rows) return;
+    const Row row(job, number);
+    const auto x = row[X], dy = row[DY], dresidual = row[DRESIDUAL];
+    walk.each([&](Whole at) {
+        prefetch(x.start + at.column * SIZE<Element>);
+        prefetch(dy.start + at.column * SIZE<Element>);
+        if (dresidual.present) prefetch(dresidual.start + at.column * SIZE<Element>);
+    });
+}
+
+template <class Walk, class Columns>
+INLINE bool differentiate(const Job& job, Team& team, const Walk& walk, const Row& row, Columns& columns) {
+    using N = typename Walk::Number;
+    const bool centred = SUMS ? SUMS == 2 : job.centred;
+    const auto gamma = parameter(job, GAMMA);
+    const auto x = walk.keep(row[X]), dy = walk.keep(row[DY]);
+    if constexpr (RESIDENT<Walk>) {
+        prefetch_row(job, walk, row.number + team.rows_per_round());
+        columns.next_row();
+    }
+
+    // dgamma is held to the precision of Real, whatever the dtype of x.
+    const auto measured = measure<Real>(job, team, walk, x, centred);
+    auto standardise = measured.standardise;
+    if (!measured.in_range) standardise.gain = N(bit_cast<float>(0x7fffffff));
+    if (team.member == 0 && walk.width) save(job, row.number, standardise);
+
+    Sums<Sum<N, Element>> sums;
+    walk.each([&](auto at) {
+        const auto xhat = at.unpadded(standardise(x(at))), upstream = dy(at);
+        const auto g = upstream * gamma.otherwise(1, at);
+        if (centred) sums.first.add(g.total());
+        sums.second.add(g.dot(xhat));
+        if constexpr (RESIDENT<Walk>) columns.add(at, upstream, xhat);
+    });
+    sums = team.total(sums);
+    const N g_mean = centred ? sums.first.value() * N(job.per_element) : N(0);
+    const N slope = sums.second.value() * N(job.per_element);
+    if constexpr (QUICK<N>) {
+        if (!in_range(team, walk, dy, gamma, fabs(g_mean) + fabs(slope))) return false;
+    }
+
+    const auto dresidual = row[DRESIDUAL];
+    walk.each([&](auto at) {
+        const auto g = dy(at) * gamma.otherwise(1, at);
+        const auto inner = fma(standardise(x(at)), -slope, g - g_mean);
+        row.store(DX, at, fma(inner, standardise.gain, dresidual.otherwise(-0.0, at)));
+    });
+    return true;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) normops_backward(const Job job) {
+    Team team(job);
+    BlockSums<VECTORS, SUMS> columns(job, team);
+    each_row(job, team, [&](const auto& walk, const Row& row) {
+        return differentiate(job, team, walk, row, columns);
+    });
+    columns.finish();
+}
