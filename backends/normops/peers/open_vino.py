@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -26,40 +27,50 @@ class OpenVinoBackend(GraphBackend):
     requires: Mapping[str, str] = {"openvino": "pip install 'normbench[peers]'"}
 
     def compile(self, graph: Graph) -> Any:
-        import openvino
-
         options = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": graph.threads,
             "ENABLE_HYPER_THREADING": True,  # Or it would use fewer threads than asked.
             "INFERENCE_PRECISION_HINT": _TYPES[graph.dtype],  # The default may be bfloat16.
         }
-        return openvino.Core().compile_model(_model(graph), "CPU", options)
+        return _core().compile_model(_model(graph), "CPU", options)
 
     def call(self, compiled: Any, graph: Graph, inputs: list[Array]) -> Callable[[], Any]:
         from openvino import Shape, Tensor
 
         request, element = compiled.create_infer_request(), compiled.input(0).element_type
         shape, dtype, fused = Shape(graph.shape), DTYPES[graph.dtype], graph.op.fused
-        copied = {i: a for i, a in enumerate(inputs) if not a.flags.carray}
+
+        def tensor(array: Array) -> Any:
+            bits = array.view(np.uint16) if graph.dtype == "bfloat16" else array
+            return Tensor(bits, shape, element)  # It shares the array's memory.
+
+        copied = [index for index, array in enumerate(inputs) if not array.flags.carray]
         for index, array in enumerate(inputs):
             if index not in copied:
-                request.set_input_tensor(index, Tensor(array, shape, element))
+                request.set_input_tensor(index, tensor(array))
 
         def output(index: int) -> Array:
             result = np.empty(graph.shape, dtype)
-            request.set_output_tensor(index, Tensor(result, shape, element))
+            request.set_output_tensor(index, tensor(result))
             return result
 
-        def infer(alive: list[Array] = inputs) -> Any:
-            dense = {index: array.copy() for index, array in copied.items()}
+        def infer() -> Any:
+            dense = {index: inputs[index].copy() for index in copied}
             for index, array in dense.items():
-                request.set_input_tensor(index, Tensor(array, shape, element))
+                request.set_input_tensor(index, tensor(array))
             results = (output(0), output(1)) if fused else output(0)
             request.infer(share_outputs=True, decode_strings=False)
             return results
 
         return infer
+
+
+@functools.cache
+def _core() -> Any:
+    import openvino
+
+    return openvino.Core()
 
 
 def _model(graph: Graph) -> Any:
@@ -69,16 +80,15 @@ def _model(graph: Graph) -> Any:
     element = getattr(Type, _TYPES[graph.dtype])
     inputs = [ops.parameter(graph.shape, element) for _ in graph.inputs]
     x = ops.add(*inputs) if graph.op.fused else inputs[0]
-    last = np.array([-1])
+    last, leading = np.array([-1]), (1,) * (len(graph.shape) - 1)
     if graph.op.centred:
         y = ops.mvn(x, last, True, graph.eps, "inside_sqrt")
     else:
-        wide = x if graph.dtype == "float32" else ops.convert(x, Type.f32)
+        wide = ops.convert(x, Type.f32)
         mean_square = ops.reduce_mean(ops.power(wide, np.float32(2)), last, True)
         root = ops.sqrt(ops.add(mean_square, np.float32(graph.eps)))
         y = ops.multiply(wide, ops.divide(np.float32(1), root))
-        y = y if graph.dtype == "float32" else ops.convert(y, element)
     for name, values in graph.constants.items():
-        row = values.astype(np.float32).reshape((1,) * (len(graph.shape) - 1) + (-1,))
-        y = (ops.multiply if name == "gamma" else ops.add)(y, ops.constant(row, element))
-    return Model([y, x] if graph.op.fused else [y], inputs)
+        row = ops.constant(values.astype(np.float32).reshape(*leading, -1), y.get_element_type())
+        y = (ops.multiply if name == "gamma" else ops.add)(y, row)
+    return Model([ops.convert(y, element), *[x] * graph.op.fused], inputs)

@@ -51,13 +51,11 @@ def _compiled(op: Op, eps: float, case: Hashable) -> Any:
         return forward_call(op, x, residual, gamma, beta, eps)()
 
     def backward(x: Array, dy: Array, gamma: Array, dresidual: Array, *saved: Array) -> Any:
-        aten, shape = torch.ops.aten, x.shape[-1:]
+        aten, shape, wanted = torch.ops.aten, x.shape[-1:], [True] * len(op.outputs)
         if op.centred:
-            results = aten.native_layer_norm_backward(
-                dy, x, shape, *saved, gamma, gamma, [True] * 3
-            )
+            results = aten.native_layer_norm_backward(dy, x, shape, *saved, gamma, gamma, wanted)
         else:
-            results = aten._fused_rms_norm_backward(dy, x, shape, *saved, gamma, [True] * 2)
+            results = aten._fused_rms_norm_backward(dy, x, shape, *saved, gamma, wanted)
         dx, *sums = results
         return dx + dresidual if op.fused else dx, *(total.to(gamma.dtype) for total in sums)
 
@@ -65,8 +63,8 @@ def _compiled(op: Op, eps: float, case: Hashable) -> Any:
     source: Any = forward if op.direction == "forward" else backward
     own = FunctionType(source.__code__.replace(), source.__globals__, closure=source.__closure__)
     # Without the option, a fused sum would be normalised before it is rounded.
-    options = {"emulate_precision_casts": op.fused and op.direction == "forward"}
-    return torch.compile(own, fullgraph=True, dynamic=False, options={**options})
+    options: dict[str, Any] = {"emulate_precision_casts": op.fused and op.direction == "forward"}
+    return torch.compile(own, fullgraph=True, dynamic=False, options=options)
 
 
 def _statistics(op: Op, x: Array, eps: float) -> tuple[Array, ...]:
