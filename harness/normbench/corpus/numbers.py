@@ -41,7 +41,8 @@ def offset(make: Maker) -> Iterator[Case]:
         spread = max(1, 4 * abs(level) * make.ulp)
         for width in (16, 768):
             yield make.of(f"normal + {level}", spread * make.normal(6, width) + level)
-    yield make.of("40000 to 40003", np.arange(40_000, 40_004))
+    if not make.half:  # In 16 bits these are one number.
+        yield make.of("40000 to 40003", np.arange(40_000, 40_004))
 
 
 @KINDS.core

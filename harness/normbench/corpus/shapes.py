@@ -18,8 +18,8 @@ KINDS = Kinds()
 def width_one(make: Maker) -> Iterator[Case]:
     """A lone value is its own mean, so xhat is exactly zero. x * rstd - mean * rstd is not."""
     yield make.sized("width 1", 2, 3, 1)
-    yield make.of("a large value", min(1e6, make.largest / 2), beta=[3])
-    yield make.of("large values", make.rng.uniform(1e3, 1e4, (9, 1)))
+    yield make.of("a large value", 1e3 if make.half else 1e6, beta=[3])
+    yield make.of("large values", make.rng.uniform(1e2, 1e3, (9, 1)))
 
 
 @KINDS.core

@@ -50,6 +50,11 @@ class Worker:
     def stop(self) -> None:
         """End the process, if the worker has one. The next request starts another."""
 
+    def forget(self) -> None:
+        """Free the memory of the last timed case."""
+        if self._description:
+            self._request("forget")
+
     def pause(self, paused: bool) -> None:
         """Suspend the process or let it go on, if the worker has one."""
 

@@ -126,7 +126,8 @@ def is_short(builder: Any, row: Value) -> Any:
 @primitive(types.boolean)
 def is_double(builder: Any, row: Value) -> Any:
     """Whether the row's arithmetic is in float64."""
-    return ir.IntType(1)(row.type.storage.form.bits == 64)
+    storage = row.type.storage
+    return ir.IntType(1)(storage.itemsize == 8 if storage.private else storage.form.bits == 64)
 
 
 @primitive(lambda row: VectorType(row.storage.form))

@@ -1,0 +1,153 @@
+"""Spreads a run over the machines of a Dask cluster. It connects out, and opens no port."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from normbench import machine
+from normbench.checking import Syllabus
+from normbench.errors import UsageError
+from normbench.host import Host, Job, Survey, Task
+from normbench.records import Checks
+from normbench.timing.measurement import Measurement
+from normbench.venues import Venue
+from normbench.worker.loading import split
+from normbench.worker.messages import Failure
+from normbench.worker.process import Process
+
+_POLL_SECONDS = 0.1
+_MOST_LOSSES = 3
+
+
+@dataclass(frozen=True)
+class _Seat:
+    """The Dask worker that acts for a machine, and its Host. That ends when the future is dropped."""
+
+    address: str
+    host: Any
+
+
+class Cluster(Venue):
+    def __init__(self, job: Job, address: str) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise UsageError("--cluster needs Dask: pip install 'normbench[cluster]'") from None
+        self._job, self._seats = replace(job, files=_files_to_send(job)), dict[str, _Seat]()
+        try:
+            self._client: Any = distributed.Client(address, set_as_default=False)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise UsageError(f"cannot connect to a Dask scheduler at {address}: {error}") from None
+        try:
+            self._names = self._wait_for(lambda name: True)
+            names = sorted(set(self._names.values()))
+            self.surveys: list[Survey] = []
+            for name in names:
+                self._seat(name)
+            for name in names:
+                self.surveys += self._spread(Host.surveyed, [()], lambda item: {name})  # noqa: B023
+        except BaseException:
+            self.close()
+            raise
+
+    def _wait_for(self, wanted: Callable[[str], bool]) -> dict[str, str]:
+        """Each Dask worker's machine, once a wanted machine has a worker."""
+        deadline = time.monotonic() + self._job.settings.timeout
+        while time.monotonic() < deadline:
+            replies = self._client.run(machine.host_name, on_error="return")
+            for reply in replies.values():
+                if isinstance(reply, ImportError):
+                    raise UsageError(f"a Dask worker lacks normbench: {reply}")
+            names = {address: name for address, name in replies.items() if isinstance(name, str)}
+            if any(map(wanted, names.values())):
+                return names
+            time.sleep(5 * _POLL_SECONDS)
+        raise UsageError("the cluster has no worker for the remaining cases; start one")
+
+    def _submit(self, address: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._client.submit(function, *arguments, workers=[address], pure=False)
+
+    def _seat(self, name: str) -> _Seat:
+        if name not in self._seats:
+            address = next(address for address, found in self._names.items() if found == name)
+            job = self._client.scatter([self._job], workers=[address], direct=False, hash=False)
+            self._seats[name] = _Seat(address, self._submit(address, Host, *job))
+        return self._seats[name]
+
+    def _spread(
+        self,
+        method: Callable[..., Any],
+        items: Sequence[tuple[Any, ...]],
+        hosts_for: Callable[[tuple[Any, ...]], set[str]],
+    ) -> Iterator[Any]:
+        """Call `method` of a Host on each item, one at a time on each machine."""
+        waiting, losses = deque(range(len(items))), Counter[int]()
+        busy: dict[str, tuple[int, Any]] = {}
+        while waiting or busy:
+            for name in set(self._names.values()) - set(busy):
+                index = next((i for i in waiting if name in hosts_for(items[i])), None)
+                if index is not None:
+                    waiting.remove(index)
+                    seat = self._seat(name)
+                    busy[name] = index, self._submit(seat.address, method, seat.host, *items[index])
+            if not busy:
+                self._names = self._wait_for(hosts_for(items[waiting[0]]).__contains__)
+                continue
+            time.sleep(_POLL_SECONDS)
+            alive = set(self._client.nthreads())
+            for name, (index, future) in list(busy.items()):
+                gone = self._seats[name].address not in alive
+                if future.status == "finished" and not gone:
+                    with contextlib.suppress(TimeoutError):  # Its worker may be dying right now.
+                        yield future.result(timeout=10)
+                        del busy[name]
+                elif gone:
+                    del busy[name], self._seats[name]
+                    waiting.appendleft(index)
+                    losses[index] += 1
+                    if losses[index] == _MOST_LOSSES:
+                        raise UsageError(f"{_MOST_LOSSES} Dask workers were lost on one case")
+                elif future.status == "error":
+                    raise UsageError(f"on {name}: {future.exception()!r}")
+            if alive != set(self._names):
+                self._seats = {n: seat for n, seat in self._seats.items() if n in busy or seat.address in alive}
+                self._names = self._wait_for(lambda name: True)
+
+    def _having(self, devices: set[str]) -> set[str]:
+        """The machines that have these devices; if none has, any can report that."""
+        able = {survey.name for survey in self.surveys if all(map(survey.has, devices))}
+        return able or {survey.name for survey in self.surveys}
+
+    def check(
+        self, syllabus: Syllabus, advance: Callable[[str], None]
+    ) -> tuple[Checks, dict[str, bytes], dict[str, str]]:
+        hosts = self._having({subject[0] for subject in syllabus.subjects})
+        (found,) = self._spread(Host.check, [(syllabus,)], lambda item: hosts)
+        return found  # type: ignore[no-any-return]
+
+    def measure(self, tasks: Sequence[Task]) -> Iterator[Measurement]:
+        items = [(task,) for task in tasks]
+        return self._spread(Host.measure, items, lambda item: self._having({item[0].workload.device}))
+
+    def close(self) -> None:
+        self._seats.clear()
+        self._client.close()
+
+
+def _files_to_send(job: Job) -> dict[str, dict[str, bytes]]:
+    """Each backend file, with the modules that it imports from beside it if it loads here."""
+    files = {}
+    for spec in itertools.chain(job.settings.backends, job.settings.baseline):
+        if place := split(spec):
+            names, worker = {place[0].name}, Process(spec, 1, job.settings.timeout)
+            with contextlib.suppress(Failure):
+                names.update(worker.describe().files)
+            worker.stop()
+            files[spec] = {name: (place[0].parent / name).read_bytes() for name in names}
+    return files

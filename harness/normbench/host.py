@@ -1,0 +1,159 @@
+"""One machine's part in a run. A local run has one host; a cluster has one on each machine."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from normbench import machine
+from normbench.activations import Activations
+from normbench.checking import Examiner, Syllabus
+from normbench.config import Settings
+from normbench.records import Checks
+from normbench.timing.measurement import Entry, Measurement
+from normbench.timing.race import Race
+from normbench.worker.copy_limit import COPY
+from normbench.worker.crew import Crew, labelled
+from normbench.worker.loading import split
+from normbench.worker.messages import Description, Failure
+from normbench.worker.stopwatch import Method
+from normbench.workloads import Workload
+from normops import registry
+from normops.threads import usable_cores
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every host is told at the start."""
+
+    settings: Settings
+    given: Activations | None = None
+    in_process: bool = False
+    everything: bool = False
+    """Whether to look at the backends that are not run by default, too."""
+    files: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)
+    """For each backend in a file, on another machine: the files to lay out for it."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A host, and its backends by their names in results."""
+
+    name: str
+    machine: dict[str, Any]
+    described: dict[str, Description]
+    broken: dict[str, Failure]
+    """Those that do not load."""
+    order: list[str]
+
+    def has(self, device: str) -> bool:
+        return any(description.runs_on(device) for description in self.described.values())
+
+
+@dataclass(frozen=True)
+class Task:
+    workload: Workload
+    baselines: tuple[str, ...]
+    barred: Mapping[str, Entry]
+    """The backends that failed the documented examples."""
+
+
+class Host:
+    def __init__(self, job: Job) -> None:
+        self.job, settings = job, job.settings
+        chosen = [*(settings.backends or registry.names()), *settings.baseline]
+        self.specs = labelled(chosen)
+        self._folder = tempfile.TemporaryDirectory(prefix="normbench-") if job.files else None
+        places = {label: self._laid_out(label, spec) for label, spec in self.specs.items()}
+        self.crew = Crew(places, settings.timeout, job.in_process)
+        self.threads = settings.threads[0] if settings.threads else usable_cores()
+        self._survey = self._look_around()
+
+    def _laid_out(self, label: str, spec: str) -> str:
+        if not self._folder or not (place := split(spec)):
+            return spec
+        folder = Path(self._folder.name, str(list(self.specs).index(label)))
+        for name, content in self.job.files[spec].items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        return f"{folder / place[0].name}:{place[1]}"
+
+    def surveyed(self) -> Survey:
+        return self._survey
+
+    def _look_around(self) -> Survey:
+        """Load each backend in its worker, and keep those that take part."""
+        settings, described, broken = self.job.settings, {}, {}
+        workers = self.crew.workers(self.specs, self.threads)
+        record = dict(machine.record())
+        for label, worker in workers.items():
+            wanted = self.job.everything or settings.backends or self.specs[label] in settings.baseline
+            try:
+                if (description := worker.describe()).by_default or wanted:
+                    described[label] = description
+            except Failure as failure:
+                broken[label] = failure
+        usable = [label for label, d in described.items() if "" in d.devices.values()]
+        self.crew.dismiss(set(workers) - set(usable))
+        if on_gpu := [label for label, d in described.items() if d.runs_on("cuda")]:
+            record["gpu"] = self._gpu(on_gpu)
+        order = [label for label in workers if label in described or label in broken]
+        return Survey(machine.host_name(), record, described, broken, order)
+
+    def _gpu(self, labels: Sequence[str]) -> dict[str, Any]:
+        for worker in self.crew.workers(labels, self.threads).values():
+            try:
+                return {**worker.ask("gpu"), "driver": machine.gpu_driver()}
+            except Failure:
+                continue
+        return {}
+
+    def check(
+        self, syllabus: Syllabus, advance: Callable[[str], None] = lambda text: None
+    ) -> tuple[Checks, dict[str, bytes], dict[str, str]]:
+        """The findings, their reproducers, and notes on what backends printed."""
+        described = {n: d for n, d in self._survey.described.items() if "" in d.devices.values()}
+        workers = self.crew.workers(described, self.threads)
+        examiner = Examiner(workers, described, syllabus)
+        checks = examiner.run(advance)
+        notes = {label: note for label, worker in workers.items() if (note := worker.printed())}
+        self.crew.dismiss()  # Timing starts from processes that nothing has happened to.
+        return checks, examiner.files, notes
+
+    def measure(self, task: Task) -> Measurement:
+        workload, survey, settings = task.workload, self._survey, self.job.settings
+        entries = {
+            label: self._excuse(label, workload) or task.barred.get(label) or Entry("ok")
+            for label in survey.order
+            if label in survey.broken or workload.device in survey.described[label].devices
+        }
+        runners = [label for label, entry in entries.items() if entry.status == "ok"]
+        needed, free, copy = workload.memory(len(runners)), machine.free_bytes(), Entry("ok")
+        if runners and needed > free:
+            detail = f"the case needs about {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free"
+            entries |= dict.fromkeys(runners, Entry("out_of_memory", detail))
+        elif runners:
+            facts = survey.machine if workload.device == "cpu" else survey.machine["gpu"]
+            cache = facts.get("cache_bytes", survey.machine["cache_bytes"])
+            method = Method(workload.device, workload.mode, settings.seed, cache)
+            race = Race(self.crew.workers([*runners, COPY], workload.threads), workload, method)
+            entries |= race.run(workload.calls(settings.seed, self.job.given), task.baselines, settings)
+            copy = entries.pop(COPY)
+        return Measurement(survey.name, workload, task.baselines, entries, copy.seconds)
+
+    def _excuse(self, label: str, workload: Workload) -> Entry | None:
+        if failure := self._survey.broken.get(label):
+            return Entry("unavailable" if failure.status == "unknown" else failure.status, failure.detail)
+        description = self._survey.described[label]
+        if reason := description.devices[workload.device]:
+            return Entry("unavailable", reason)
+        for op in workload.ops:
+            if not description.takes(op, workload.dtype):
+                return Entry("unsupported", f"does not take {op.name} {op.direction} in {workload.dtype}")
+        return None
+
+    def close(self) -> None:
+        self.crew.dismiss()

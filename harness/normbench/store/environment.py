@@ -1,0 +1,85 @@
+"""environment.json: what was run, where, and with which versions."""
+
+from __future__ import annotations
+
+import datetime
+import importlib.metadata
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from normbench.errors import UsageError
+
+if TYPE_CHECKING:
+    from normbench.host import Job, Survey
+
+FORMAT_VERSION = 1
+FILE = "environment.json"
+Environment: TypeAlias = dict[str, Any]
+
+
+def record(command: str, job: Job, surveys: Sequence[Survey]) -> Environment:
+    hosts = {
+        survey.name: {
+            "machine": survey.machine,
+            "backends": {
+                label: {"source_hash": d.source_hash, "versions": d.versions, "unavailable": {k: v for k, v in d.devices.items() if v}}
+                for label, d in survey.described.items()
+            },
+        }
+        for survey in surveys
+    }
+    found = {
+        "format_version": FORMAT_VERSION,
+        "normbench": importlib.metadata.version("normbench"),
+        "command": command,
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "seed": job.settings.seed,
+        "config": job.settings.stored(),
+        "input_hash": job.given.digest if job.given else "",
+        "hosts": hosts,
+    }
+    return dict(json.loads(json.dumps(found)))
+
+
+def read(folder: Path) -> Environment:
+    path = folder / FILE
+    try:
+        found = json.loads(path.read_bytes())
+        if found["format_version"] > FORMAT_VERSION:
+            raise UsageError(
+                f"{folder} has format version {found['format_version']}, and this normbench reads "
+                f"up to {FORMAT_VERSION}; upgrade it"
+            )
+        _ = found["command"], found["config"], [(h["machine"], h["backends"]) for h in found["hosts"].values()]
+    except (FileNotFoundError, NotADirectoryError):
+        raise UsageError(f"{folder} is not a run's folder: it has no {FILE}") from None
+    except UsageError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"cannot read {path}: {type(error).__name__}: {error}") from None
+    return dict(found)
+
+
+def differences(old: Any, new: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
+    """Where two records differ: the path of keys, and both values. An absent one is None."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        for key in dict.fromkeys([*old, *new]):
+            yield from differences(old.get(key), new.get(key), (*place, key))
+    elif old != new:
+        yield ".".join(place), old, new
+
+
+def require_same(old: Environment, new: Environment) -> None:
+    """Refuse to add to a run what would not compare with the rest. A cluster may have shrunk."""
+
+    def essence(found: Environment) -> Environment:
+        config = {key: value for key, value in found["config"].items() if key != "timeout"}
+        hosts = {name: host for name, host in found["hosts"].items() if name in new["hosts"]}
+        return {"config": config, "input file": found["input_hash"], "hosts": hosts}
+
+    for place, before, now in differences(essence(old), essence(new)):
+        if place.removeprefix("hosts.") in new["hosts"]:
+            raise UsageError(f"cannot resume on {place.removeprefix('hosts.')}: the run began on another machine, {', '.join(old['hosts'])}")
+        raise UsageError(f"cannot resume: {place} has changed from {before!r} to {now!r}")

@@ -1,0 +1,1 @@
+"""Times one case on all backends, in short balanced rounds."""

@@ -1,0 +1,83 @@
+"""What timing one case gives, and the rows of results.csv that follow from it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from normbench.inputs import shape_text
+from normbench.records import Row
+from normbench.timing.statistics import ratio, typical
+from normbench.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One backend's part."""
+
+    status: str
+    detail: str = ""
+    grade: str = ""
+    units: float | None = None
+    first_call_seconds: float | None = None
+    extra_bytes: int | None = None
+    seconds: list[float] = field(default_factory=list)
+    """Per call, for each round."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    host: str
+    workload: Workload
+    baselines: tuple[str, ...]
+    """Speed-ups are over the fastest of these that was right."""
+    entries: dict[str, Entry]
+    copy_seconds: list[float]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Measurement:
+        workload = Workload(**data["workload"] | {"shape": tuple(data["workload"]["shape"])})
+        entries = {name: Entry(**entry) for name, entry in data["entries"].items()}
+        return cls(data["host"], workload, tuple(data["baselines"]), entries, data["copy_seconds"])
+
+    def rows(self) -> list[Row]:
+        key = asdict(self.workload) | {"shape": shape_text(self.workload.shape), "host": self.host}
+        timed = {name: e.seconds for name, e in self.entries.items() if e.status == "ok"}
+        by_speed = sorted(timed, key=lambda name: typical(timed[name]).value)
+        baseline = next((name for name in by_speed if name in self.baselines), "")
+        leaders = [name for name in by_speed if ratio(timed[name], timed[by_speed[0]]).low <= 1]
+        rows = []
+        for name, entry in self.entries.items():
+            row = Row(**key, backend=name, status=entry.status, detail=entry.detail)
+            row = replace(row, grade=entry.grade, error_units=entry.units)
+            if name in timed:
+                place = "" if name not in leaders else "tie" if len(leaders) > 1 else "fastest"
+                row = replace(self._with_times(row, entry, baseline), place=place)
+            rows.append(row)
+        return rows
+
+    def _with_times(self, row: Row, entry: Entry, baseline: str) -> Row:
+        own = typical(entry.seconds)
+        row = replace(
+            row,
+            median_us=own.value * 1e6,
+            median_low_us=own.low * 1e6,
+            median_high_us=own.high * 1e6,
+            gb_per_s=self.workload.bytes_moved / own.value / 1e9,
+            first_call_ms=entry.first_call_seconds and entry.first_call_seconds * 1e3,
+            extra_mb=entry.extra_bytes and entry.extra_bytes / 1e6,
+            rounds=len(entry.seconds),
+            noise=math.expm1(own.spread),
+        )
+        if baseline == row.backend:
+            row = replace(row, baseline=baseline, speedup=1.0, speedup_low=1.0, speedup_high=1.0)
+        elif baseline:
+            gain = ratio(self.entries[baseline].seconds, entry.seconds)
+            row = replace(row, speedup=gain.value, speedup_low=gain.low, speedup_high=gain.high)
+            row = replace(row, baseline=baseline, noise=math.expm1(gain.spread))
+        if self.copy_seconds:
+            copy, share = typical(self.copy_seconds), ratio(self.copy_seconds, entry.seconds)
+            row = replace(row, copy_low_us=copy.low * 1e6, copy_high_us=copy.high * 1e6)
+            row = replace(row, copy_us=copy.value * 1e6, copy_share=share.value)
+        return row

@@ -1,0 +1,106 @@
+"""One case from start to finish: verify each backend, time those that are right, verify again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from normbench.checking.trial import Trial, judge_outcomes
+from normbench.config import Settings
+from normbench.corpus import Case
+from normbench.inputs import Inputs
+from normbench.timing.measurement import Entry
+from normbench.timing.rounds import alternate
+from normbench.values import generator
+from normbench.worker.copy_limit import COPY, copy_inputs
+from normbench.worker.messages import Failure, Outcome
+from normbench.worker.process import Worker
+from normbench.worker.stopwatch import Method
+from normbench.workloads import Workload
+
+
+class Race:
+    """Only the worker that is being asked runs: an idle thread pool spins, and slows the others."""
+
+    def __init__(self, workers: Mapping[str, Worker], workload: Workload, method: Method) -> None:
+        self.workers, self.workload, self.method = workers, workload, method
+        self.entries = {name: Entry("ok") for name in workers}
+
+    def run(
+        self, calls: Sequence[Inputs], baselines: Sequence[str], settings: Settings
+    ) -> dict[str, Entry]:
+        case = Case("timed", str(self.workload), tuple(calls))
+        try:
+            for worker in self.workers.values():
+                worker.pause(True)
+            self._verify(case)
+            if self._running():
+                self._ask(COPY, "open", [copy_inputs(self.workload.bytes_moved)], self.method)
+                self._time(baselines, settings)
+                self._verify_again(case)
+        finally:
+            for worker in self.workers.values():
+                worker.pause(False)
+        for worker in self.workers.values():
+            with contextlib.suppress(Failure):
+                worker.forget()
+        return self.entries
+
+    def _running(self) -> list[str]:
+        return [name for name, e in self.entries.items() if e.status == "ok" and name != COPY]
+
+    def _ask(self, name: str, request: str, *arguments: Any) -> Any:
+        """The reply, or None if the backend fails or has failed."""
+        if self.entries[name].status != "ok":
+            return None
+        worker = self.workers[name]
+        worker.pause(False)
+        try:
+            return worker.ask(request, *arguments)
+        except Failure as failure:
+            self.entries[name] = Entry(failure.status, failure.detail)
+            return None
+        finally:
+            worker.pause(True)
+
+    def _update(self, name: str, **changes: Any) -> None:
+        self.entries[name] = replace(self.entries[name], **changes)
+
+    def _verify(self, case: Case) -> None:
+        outcomes = {}
+        for name in self._running():
+            self._ask(name, "open", case.steps, self.method)
+            if opening := self._ask(name, "first"):
+                outcomes[name] = opening.outcome
+                self._update(name, first_call_seconds=opening.seconds)
+        for name, trial in judge_outcomes(case, outcomes)[0].items():
+            self._grade(name, trial, "")
+
+    def _grade(self, name: str, trial: Trial, when: str) -> None:
+        entry = self.entries[name]
+        units = max(trial.verdict.units, entry.units or 0.0)
+        if trial.status != "ok":
+            self.entries[name] = Entry(trial.status, when + trial.detail, trial.grade, units)
+        elif entry.status == "ok":
+            self._update(name, grade="stable" if entry.grade == "stable" else trial.grade, units=units)
+
+    def _time(self, baselines: Sequence[str], settings: Settings) -> None:
+        names, rng = [*self._running(), COPY], generator(settings.seed, "order")
+        samples = alternate(
+            lambda name: self._ask(name, "round"), names, baselines, rng, settings.budget, settings.precision
+        )
+        for name, seconds in samples.items():
+            self._update(name, seconds=seconds)
+
+    def _verify_again(self, case: Case) -> None:
+        for name in self._running():
+            if closing := self._ask(name, "close"):
+                self._update(name, extra_bytes=closing.extra_bytes)
+                outcomes = {w: Outcome(results) for w, results in closing.suspects.items()}
+                for when, trial in judge_outcomes(case, outcomes)[0].items():
+                    self._grade(name, trial, f"{when}, ")
+                if closing.changed:
+                    detail = f"while it was timed, it wrote to the memory of {closing.changed}"
+                    self.entries[name] = Entry("wrong", detail, "wrong", self.entries[name].units)
