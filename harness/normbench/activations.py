@@ -94,7 +94,9 @@ def _arrays(path: Path) -> tuple[dict[str, Array], str | None]:
 
 def _require_room(size: int) -> None:
     if 4 * size > (free := machine.free_bytes()):
-        raise ValueError(f"it holds {size / 1e9:.1f} GB, over a quarter of the {free / 1e9:.1f} GB free")
+        raise ValueError(
+            f"it holds {size / 1e9:.1f} GB, over a quarter of the {free / 1e9:.1f} GB free"
+        )
 
 
 def _checked(found: Mapping[str, Array]) -> dict[str, Array]:

@@ -39,6 +39,8 @@ class Cluster(Venue):
             import distributed
         except ImportError:
             raise UsageError("--cluster needs Dask: pip install 'normbench[cluster]'") from None
+        if not address.strip():  # Dask would start a cluster of its own, with open ports.
+            raise UsageError("--cluster needs a scheduler's address, such as tcp://127.0.0.1:8786")
         self._job, self._seats = replace(job, files=_files_to_send(job)), dict[str, _Seat]()
         try:
             self._client: Any = distributed.Client(address, set_as_default=False)
@@ -116,7 +118,9 @@ class Cluster(Venue):
                 elif future.status == "error":
                     raise UsageError(f"on {name}: {future.exception()!r}")
             if alive != set(self._names):
-                self._seats = {n: seat for n, seat in self._seats.items() if n in busy or seat.address in alive}
+                self._seats = {
+                    n: seat for n, seat in self._seats.items() if n in busy or seat.address in alive
+                }
                 self._names = self._wait_for(lambda name: True)
 
     def _having(self, devices: set[str]) -> set[str]:
@@ -133,7 +137,9 @@ class Cluster(Venue):
 
     def measure(self, tasks: Sequence[Task]) -> Iterator[Measurement]:
         items = [(task,) for task in tasks]
-        return self._spread(Host.measure, items, lambda item: self._having({item[0].workload.device}))
+        return self._spread(
+            Host.measure, items, lambda item: self._having({item[0].workload.device})
+        )
 
     def close(self) -> None:
         self._seats.clear()

@@ -144,8 +144,12 @@ def validated(data: Mapping[str, Any], origin: object) -> Settings:
     except ValidationError as error:
         problems = []
         for problem in error.errors():
-            place = [f"entry {part + 1}" if isinstance(part, int) else part for part in problem["loc"]]
-            cause = problem.get("ctx", {}).get("error") or f"{problem['msg']}; got {problem['input']!r}"
+            place = [
+                f"entry {part + 1}" if isinstance(part, int) else part for part in problem["loc"]
+            ]
+            cause = (
+                problem.get("ctx", {}).get("error") or f"{problem['msg']}; got {problem['input']!r}"
+            )
             problems.append(": ".join([*place, str(cause)]))
         raise UsageError(f"in {origin}: {'. '.join(problems)}") from None
 
@@ -160,7 +164,9 @@ def load(name: str) -> Settings:
     try:
         data = tomllib.loads(path.read_text("utf-8-sig"))
     except FileNotFoundError:
-        raise UsageError(f"{name} is neither a file nor a preset ({', '.join(presets())})") from None
+        raise UsageError(
+            f"{name} is neither a file nor a preset ({', '.join(presets())})"
+        ) from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, tomllib.TOMLDecodeError) as error:
@@ -171,4 +177,6 @@ def load(name: str) -> Settings:
         return tuple(str(path.parent / spec) if ".py:" in spec else spec for spec in specs)
 
     paths = {"backends": beside(found.backends), "baseline": beside(found.baseline)}
-    return found.model_copy(update={**paths, "input": found.input and str(path.parent / found.input)})
+    return found.model_copy(
+        update={**paths, "input": found.input and str(path.parent / found.input)}
+    )

@@ -80,7 +80,9 @@ def judge_all(
         for name, results_by_output in outputs.items():
             rows, shape = results_by_output[expected.output]
             values[name] = rows[expected.rows].astype(np.float64)
-            verdicts[name] = worse(verdicts[name], _grade(values[name], expected, rows.dtype, shape))
+            verdicts[name] = worse(
+                verdicts[name], _grade(values[name], expected, rows.dtype, shape)
+            )
         for a, b in apart:
             gaps = np.abs(values[a] - values[b]) / expected.unit
             apart[a, b] = float(np.fmax.reduce(gaps, axis=None, initial=apart[a, b]))

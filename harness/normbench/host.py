@@ -90,7 +90,9 @@ class Host:
         workers = self.crew.workers(self.specs, self.threads)
         record = dict(machine.record())
         for label, worker in workers.items():
-            wanted = self.job.everything or settings.backends or self.specs[label] in settings.baseline
+            wanted = (
+                self.job.everything or settings.backends or self.specs[label] in settings.baseline
+            )
             try:
                 if (description := worker.describe()).by_default or wanted:
                     described[label] = description
@@ -140,19 +142,25 @@ class Host:
             cache = facts.get("cache_bytes", survey.machine["cache_bytes"])
             method = Method(workload.device, workload.mode, settings.seed, cache)
             race = Race(self.crew.workers([*runners, COPY], workload.threads), workload, method)
-            entries |= race.run(workload.calls(settings.seed, self.job.given), task.baselines, settings)
+            entries |= race.run(
+                workload.calls(settings.seed, self.job.given), task.baselines, settings
+            )
             copy = entries.pop(COPY)
         return Measurement(survey.name, workload, task.baselines, entries, copy.seconds)
 
     def _excuse(self, label: str, workload: Workload) -> Entry | None:
         if failure := self._survey.broken.get(label):
-            return Entry("unavailable" if failure.status == "unknown" else failure.status, failure.detail)
+            return Entry(
+                "unavailable" if failure.status == "unknown" else failure.status, failure.detail
+            )
         description = self._survey.described[label]
         if reason := description.devices[workload.device]:
             return Entry("unavailable", reason)
         for op in workload.ops:
             if not description.takes(op, workload.dtype):
-                return Entry("unsupported", f"does not take {op.name} {op.direction} in {workload.dtype}")
+                return Entry(
+                    "unsupported", f"does not take {op.name} {op.direction} in {workload.dtype}"
+                )
         return None
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from normbench import corpus, workloads
+from normbench import corpus
 from normbench.activations import Activations
 from normbench.checking import Syllabus
 from normbench.config import MODES, Axes, Settings
@@ -34,7 +34,11 @@ def require(named: Sequence[str], settings: Settings, surveys: Sequence[Survey])
             raise UsageError(f"{label} cannot run here: {reason}")
     for device in devices:
         if not any(survey.has(device) or survey.broken for survey in surveys):
-            reasons = [f"{n}: {d.devices[device]}" for n, d in surveys[0].described.items() if device in d.devices]
+            reasons = [
+                f"{n}: {d.devices[device]}"
+                for n, d in surveys[0].described.items()
+                if device in d.devices
+            ]
             raise UsageError("; ".join([f"no backend can run on {device}", *reasons]))
 
 
@@ -90,21 +94,31 @@ def syllabus(
         kinds = corpus.select(settings.kinds)
     properties = not timing and not given
     return Syllabus(
-        list(dict.fromkeys(subjects)), kinds, settings.eps, settings.seed, settings.strict, properties
+        list(dict.fromkeys(subjects)),
+        kinds,
+        settings.eps,
+        settings.seed,
+        settings.strict,
+        properties,
     )
 
 
 def tasks(
-    settings: Settings, filled: Sequence[Axes], surveys: Sequence[Survey], findings: Sequence[Finding]
+    settings: Settings,
+    workloads: Sequence[Workload],
+    surveys: Sequence[Survey],
+    findings: Sequence[Finding],
 ) -> list[Task]:
     examples = [f for f in findings if f.kind == "examples" and f.status in (*FAILED, "skipped")]
     return [
         Task(workload, _baselines(settings, surveys, workload), _barred(examples, workload))
-        for workload in workloads.expand(filled, settings.eps)
+        for workload in workloads
     ]
 
 
-def _baselines(settings: Settings, surveys: Sequence[Survey], workload: Workload) -> tuple[str, ...]:
+def _baselines(
+    settings: Settings, surveys: Sequence[Survey], workload: Workload
+) -> tuple[str, ...]:
     if settings.baseline:
         labels = labelled([*settings.backends, *settings.baseline])
         return tuple(label for label, spec in labels.items() if spec in settings.baseline)

@@ -19,7 +19,9 @@ _MOST_SPAN = 1 << 31
 
 
 def file_name(finding: Finding, number: int) -> str:
-    stem = re.sub(r"[^A-Za-z0-9]+", "-", f"{finding.backend.rpartition(':')[2][:40]} {finding.kind}")
+    stem = re.sub(
+        r"[^A-Za-z0-9]+", "-", f"{finding.backend.rpartition(':')[2][:40]} {finding.kind}"
+    )
     return f"reproducers/{number}-{stem}.safetensors"
 
 

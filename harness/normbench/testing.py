@@ -10,7 +10,8 @@ from normbench import corpus
 from normbench.checking import Examiner, Syllabus, headlines
 from normbench.config import validated
 from normbench.records import Checks
-from normbench.show.failures import failure_lines
+from normbench.show.failures import failure_parts
+from normbench.summary import check_verdict
 from normbench.worker.messages import Failure
 from normbench.worker.process import Worker
 from normops.registry import Source
@@ -41,9 +42,18 @@ def assert_correct(
         tight: Require the grade `tight` on every kind.
     """
     __tracebackhide__ = True
-    axes = {"ops": ops, "directions": directions, "dtypes": dtypes, "devices": devices, "kinds": kinds}
+    axes = {
+        "ops": ops,
+        "directions": directions,
+        "dtypes": dtypes,
+        "devices": devices,
+        "kinds": kinds,
+    }
     given = {name: [v] if isinstance(v, str) else list(v) for name, v in axes.items() if v}
-    asked, worker = validated(given | {"eps": eps, "seed": seed}, "assert_correct"), Worker(backend, None)
+    asked, worker = (
+        validated(given | {"eps": eps, "seed": seed}, "assert_correct"),
+        Worker(backend, None),
+    )
     try:
         found = worker.describe()
     except Failure as failure:
@@ -51,7 +61,11 @@ def assert_correct(
     subjects = itertools.product(
         asked.devices or found.devices,
         asked.ops or found.ops,
-        [d for d in ("forward", "backward") if {d, "both"} & {*(asked.directions or found.directions)}],
+        [
+            d
+            for d in ("forward", "backward")
+            if {d, "both"} & {*(asked.directions or found.directions)}
+        ],
         asked.dtypes or found.dtypes,
     )
     name = backend if isinstance(backend, str) else getattr(backend, "name", None)
@@ -60,9 +74,10 @@ def assert_correct(
     described = {str(name): replace(found, tight=tight or found.tight)}
     checks = Examiner({str(name): worker}, described, syllabus, reproduce=False).run()
     if failures := [finding for finding in checks.findings if finding.fails]:
-        blocks = ["\n  ".join(failure_lines(f, failures)) for f in headlines(failures)]
-        kinds_failed = ", ".join(dict.fromkeys(finding.kind for finding in failures))
-        raise AssertionError("\n".join([f"{name} fails on: {kinds_failed}", *blocks]))
+        lines = [f"{name} {check_verdict(failures)}"]
+        for heading, parts in (failure_parts(f, failures) for f in headlines(failures)):
+            lines += [heading, *(f"  {label}: {text}" for label, text in parts.items())]
+        raise AssertionError("\n".join(lines))
     if not any(finding.cases for finding in checks.findings):
         reasons = [*found.devices.values(), *(finding.detail for finding in checks.findings)]
         raise AssertionError(f"no case was checked: {next(filter(None, reasons), 'none applies')}")

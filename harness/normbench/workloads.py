@@ -90,11 +90,26 @@ def expand(blocks: Sequence[Axes], eps: float) -> list[Workload]:
             if mode in MODES[device]
         ]
         if unused := set(b.modes) - {mode for _, mode in timings} if not timings else None:
-            raise UsageError(f"mode {', '.join(sorted(unused))} does not apply on {', '.join(b.devices)}")
-        axes = b.threads, timings, b.ops, b.directions, b.layouts, b.inputs, b.dtypes, b.shapes.items()
+            raise UsageError(
+                f"mode {', '.join(sorted(unused))} does not apply on {', '.join(b.devices)}"
+            )
+        axes = (
+            b.threads,
+            timings,
+            b.ops,
+            b.directions,
+            b.layouts,
+            b.inputs,
+            b.dtypes,
+            b.shapes.items(),
+        )
         if len(found) + math.prod(map(len, axes)) > MOST_CASES:
             raise UsageError(f"a sweep has at most {MOST_CASES:,} cases")
-        for threads, timing, op, way, layout, kind, dtype, (name, shape) in itertools.product(*axes):
+        for threads, timing, op, way, layout, kind, dtype, (name, shape) in itertools.product(
+            *axes
+        ):
             label = "" if name == shape_text(shape) else name
-            found.append(Workload(threads, *timing, op, way, layout, kind, dtype, shape, eps, label))
+            found.append(
+                Workload(threads, *timing, op, way, layout, kind, dtype, shape, eps, label)
+            )
     return sorted(dict.fromkeys(found), key=lambda workload: workload.threads)

@@ -17,7 +17,9 @@ _BLOCK = 1 << 16
 
 
 @np.errstate(all="ignore")
-def complete(problem: Problem, operands: Sequence[Array], eps: float, results: Sequence[Array]) -> None:
+def complete(
+    problem: Problem, operands: Sequence[Array], eps: float, results: Sequence[Array]
+) -> None:
     def host(array: Array) -> Array:
         return array if array is None else problem.framework.to_numpy(array)
 

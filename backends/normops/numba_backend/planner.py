@@ -126,7 +126,9 @@ def _precision(chosen: Variant) -> dict[str, float]:
 
     dgamma is held to the accumulator's precision, whatever the dtype of x.
     """
-    needed = [chosen.dtype] + [accumulator(chosen.parameter_dtype)] * (chosen.direction != "forward")
+    needed = [chosen.dtype] + [accumulator(chosen.parameter_dtype)] * (
+        chosen.direction != "forward"
+    )
     if chosen.bits > 8 * max(DTYPES[dtype].itemsize for dtype in needed):
         return {"leeway": 2.0**16 if chosen.bits == 64 else 16.0, "depth": 64}
     return {"leeway": 0.25, "depth": 8 if chosen.bits == 32 else 4}

@@ -77,7 +77,9 @@ def _standardise(x: Array, eps: float, centred: bool, strict: bool) -> tuple[Sca
     _, unit = np.frexp(np.abs(block).max(axis=1, keepdims=True))
     variance = _centre(np.ldexp(block, -unit, out=block), centred, strict)
     # The standard deviation is near 2**spread, or below it by no more than the precision.
-    spread = np.maximum(np.where(variance == 0, LOWEST, unit), np.frexp(eps)[1] // 2 if eps else LOWEST)
+    spread = np.maximum(
+        np.where(variance == 0, LOWEST, unit), np.frexp(eps)[1] // 2 if eps else LOWEST
+    )
     std = np.sqrt(np.ldexp(variance, 2 * (unit - spread)) + np.ldexp(eps, -2 * spread))
     return Scaled(block / std, unit - spread), Scaled(1 / std, -spread)
 

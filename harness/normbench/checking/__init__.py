@@ -141,7 +141,10 @@ class Examiner:
             if afresh:
                 worker.stop()
             again = attempt(candidate, {label: worker}, finding.device)[0][label]
-            return again.falls_short(tight) and (again.status, again.symptom) == (trial.status, trial.symptom)
+            return again.falls_short(tight) and (again.status, again.symptom) == (
+                trial.status,
+                trial.symptom,
+            )
 
         if trial.status != "timeout":
             small = shrinking.shrink(case, fails, 4 if trial.fatal else _SHRINK_ATTEMPTS)

@@ -27,7 +27,9 @@ def likely_cause(kind: str, trial: Trial) -> str:
         step, results = trial.evidence
         if cause := _recognise(step, results[0], trial):
             return cause
-    return KINDS[kind].hint if kind in KINDS else "No usual mistake explains it. Run the full check."
+    return (
+        KINDS[kind].hint if kind in KINDS else "No usual mistake explains it. Run the full check."
+    )
 
 
 @np.errstate(all="ignore")
@@ -46,7 +48,11 @@ def _recognise(step: Inputs, first: Array, trial: Trial) -> str:
                 return cause
         for name in ("bfloat16", "float16", "float32"):
             narrow, rounded = DTYPES[name], got.astype(DTYPES[name])
-            if narrow.itemsize < first.itemsize and len(set(got.flat)) > 4 and (rounded == got).all():
+            if (
+                narrow.itemsize < first.itemsize
+                and len(set(got.flat)) > 4
+                and (rounded == got).all()
+            ):
                 return f"The result has the precision of {name}, not of {first.dtype}."
     return ""
 
@@ -76,14 +82,19 @@ def _mistakes(step: Inputs) -> Iterator[tuple[str, Array]]:
         ("The variance is divided by d - 1. Divide by d.", np.sqrt(unbiased + eps)),
         ("eps is ignored, or rounds to zero.", np.sqrt(variance)),
         ("eps is added outside the square root. Add it to the variance.", np.sqrt(variance) + eps),
-        ("The standard deviation uses d - 1, and eps is outside the root.", np.sqrt(unbiased) + eps),
+        (
+            "The standard deviation uses d - 1, and eps is outside the root.",
+            np.sqrt(unbiased) + eps,
+        ),
         *((f"eps is fixed at {e:g}.", np.sqrt(variance + e)) for e in (1e-5, 1e-6, 1e-8, 1e-12)),
         ("eps is a floor for the variance. Add it instead.", np.sqrt(np.maximum(variance, eps))),
         ("The square root is missing.", variance + eps),
     ]:
         yield cause, gamma * deviation / spread + beta
     other, square = parts(not op.centred)
-    cause = "The mean is not subtracted." if op.centred else "The mean is subtracted. RMSNorm keeps it."
+    cause = (
+        "The mean is not subtracted." if op.centred else "The mean is subtracted. RMSNorm keeps it."
+    )
     yield cause, gamma * other / np.sqrt(square + eps) + beta
     whole = (x - x.mean()) / np.sqrt(x.var() + eps)
     yield "The statistics are those of the whole array, not of each row.", gamma * whole + beta

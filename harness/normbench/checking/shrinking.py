@@ -30,7 +30,9 @@ def _parts(step: Inputs) -> Iterator[Inputs]:
         least = 2 if axis == len(shape) - 1 else 1  # At width 1 nothing is left to get wrong.
         for keep in dict.fromkeys([least, size // 8, size // 2, size - size // 4]):
             for kept in (slice(keep), slice(size - keep, size)) if least <= keep < size else ():
-                yield step.part(tuple(kept if a == axis else slice(None) for a in range(len(shape))))
+                yield step.part(
+                    tuple(kept if a == axis else slice(None) for a in range(len(shape)))
+                )
 
 
 def after_another_call(case: Case) -> Case:

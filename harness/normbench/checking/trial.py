@@ -54,7 +54,9 @@ def attempt(
                 outcomes[name] = worker.ask("execute", case.steps, device, case.graph)
         except Failure as failure:
             symptom = failure.detail.partition(":")[0]
-            failed[name] = Trial(failure.status, Verdict(), failure.detail, symptom, None, failure.fatal)
+            failed[name] = Trial(
+                failure.status, Verdict(), failure.detail, symptom, None, failure.fatal
+            )
     trials, apart = judge_outcomes(case, outcomes, pairwise)
     return {name: failed.get(name) or trials[name] for name in workers}, apart
 
@@ -92,5 +94,7 @@ def _concluded(case: Case, trial: Trial, outcome: Outcome) -> Trial:
         published, tolerance = case.documented
         gap = np.abs(outcome.results[0][0] - published).max(initial=-math.inf)
         if not gap <= tolerance:
-            return wrong("examples", f"y is {gap:.2g} from the documented y; {tolerance:g} is allowed")
+            return wrong(
+                "examples", f"y is {gap:.2g} from the documented y; {tolerance:g} is allowed"
+            )
     return trial

@@ -19,7 +19,9 @@ def select(names: tuple[str, ...]) -> list[Kind]:
     """The kinds with these names, which may include "core" and "extreme". None means all."""
     for name in names:
         if name not in (*KINDS, "core", "extreme"):
-            raise UsageError(f"kind must be core, extreme or one of {', '.join(KINDS)}; got {name!r}")
+            raise UsageError(
+                f"kind must be core, extreme or one of {', '.join(KINDS)}; got {name!r}"
+            )
     return [
         kind
         for kind in KINDS.values()

@@ -75,7 +75,10 @@ def layouts(make: Maker) -> Iterator[Case]:
         batch, row, _ = dense_steps(shape)
         for name, values in operands.items():
             if name in PARAMETERS:
-                views = {"stepped": laid_out(values, "stepped"), "broadcast": Placed.of(values, (0,))}
+                views = {
+                    "stepped": laid_out(values, "stepped"),
+                    "broadcast": Placed.of(values, (0,)),
+                }
             else:
                 views = {key: laid_out(values, key) for key in LAYOUTS if key != "contiguous"}
                 views["column-major"] = Placed.of(values, dense_steps(shape[::-1])[::-1])

@@ -22,8 +22,8 @@ def units_text(units: float | None) -> str:
     return f"{units:.0e}".replace("e+0", "e").replace("e+", "e")
 
 
-def failure_lines(finding: Finding, findings: Sequence[Finding]) -> list[str]:
-    """A heading, then what happened. `findings` tells in which other dtypes it happens."""
+def failure_parts(finding: Finding, findings: Sequence[Finding]) -> tuple[str, dict[str, str]]:
+    """A heading, and what happened. `findings` tells in which other dtypes it happens."""
     same = ("backend", "device", "op", "direction", "kind")
     dtypes = [
         other.dtype
@@ -32,7 +32,7 @@ def failure_lines(finding: Finding, findings: Sequence[Finding]) -> list[str]:
     ]
     verb = {"ok": "is not tight", "wrong": "is wrong", "timeout": "timed out"}
     heading = f"{who(finding)} {verb.get(finding.status, finding.status)} on {finding.kind}"
-    shrunk = f"{finding.reproducer}, shape {finding.reproducer_shape}" if finding.reproducer else ""
+    shrunk = f"a reproducer of shape {finding.reproducer_shape}" if finding.reproducer else ""
     parts = {
         "in": ", ".join(filter(None, [f"{finding.op} {finding.direction}".strip(), *dtypes])),
         "case": finding.case,
@@ -41,5 +41,5 @@ def failure_lines(finding: Finding, findings: Sequence[Finding]) -> list[str]:
         "saved": shrunk,
         "replay": finding.replay,
     }
-    lines = [f"{name + ':':8}{text}" for name, text in parts.items() if text]
-    return [heading + ("" if finding.fails else " (extreme: fails only with --strict)"), *lines]
+    heading += "" if finding.fails else " (extreme: fails only with --strict)"
+    return heading, {label: text for label, text in parts.items() if text}

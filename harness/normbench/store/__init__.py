@@ -39,10 +39,14 @@ def load(path: Path) -> Run:
             raise UsageError(f"{results}, row {line}: {row.status!r} is not a status")
         times = row.median_us, row.median_low_us, row.median_high_us
         if row.status == "ok" and not all(t and 0 < t < float("inf") for t in times):
-            raise UsageError(f"{results}, row {line}: an ok row needs times above zero; got {times}")
+            raise UsageError(
+                f"{results}, row {line}: an ok row needs times above zero; got {times}"
+            )
     return Run(folder, found, rows, load_checks(folder))
 
 
 def load_checks(folder: Path) -> Checks:
     present = {part: file for part, file in CHECK_FILES.items() if (folder / file[0]).exists()}
-    return Checks(**{part: tables.read(kind, folder / name) for part, (name, kind) in present.items()})
+    return Checks(
+        **{part: tables.read(kind, folder / name) for part, (name, kind) in present.items()}
+    )

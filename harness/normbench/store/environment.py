@@ -24,7 +24,11 @@ def record(command: str, job: Job, surveys: Sequence[Survey]) -> Environment:
         survey.name: {
             "machine": survey.machine,
             "backends": {
-                label: {"source_hash": d.source_hash, "versions": d.versions, "unavailable": {k: v for k, v in d.devices.items() if v}}
+                label: {
+                    "source_hash": d.source_hash,
+                    "versions": d.versions,
+                    "unavailable": {k: v for k, v in d.devices.items() if v},
+                }
                 for label, d in survey.described.items()
             },
         }
@@ -52,7 +56,11 @@ def read(folder: Path) -> Environment:
                 f"{folder} has format version {found['format_version']}, and this normbench reads "
                 f"up to {FORMAT_VERSION}; upgrade it"
             )
-        _ = found["command"], found["config"], [(h["machine"], h["backends"]) for h in found["hosts"].values()]
+        _ = (
+            found["command"],
+            found["config"],
+            [(h["machine"], h["backends"]) for h in found["hosts"].values()],
+        )
     except (FileNotFoundError, NotADirectoryError):
         raise UsageError(f"{folder} is not a run's folder: it has no {FILE}") from None
     except UsageError:
@@ -81,5 +89,7 @@ def require_same(old: Environment, new: Environment) -> None:
 
     for place, before, now in differences(essence(old), essence(new)):
         if place.removeprefix("hosts.") in new["hosts"]:
-            raise UsageError(f"cannot resume on {place.removeprefix('hosts.')}: the run began on another machine, {', '.join(old['hosts'])}")
+            raise UsageError(
+                f"cannot resume on {place.removeprefix('hosts.')}: the run began on another machine, {', '.join(old['hosts'])}"
+            )
         raise UsageError(f"cannot resume: {place} has changed from {before!r} to {now!r}")

@@ -50,7 +50,9 @@ def read(kind: type[Record], path: Path) -> list[Record]:
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     if missing := [field.name for field in fields if field.name not in frame.columns]:
         if len(frame.columns) == 1:
-            raise UsageError(f"{path} is not separated by commas; save it with commas and decimal points")
+            raise UsageError(
+                f"{path} is not separated by commas; save it with commas and decimal points"
+            )
         raise UsageError(f"{path} lacks the columns {', '.join(missing)}")
     records = []
     for line, cells in enumerate(frame.to_dict("records"), 2):

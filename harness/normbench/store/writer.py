@@ -21,13 +21,22 @@ from normbench.timing.measurement import Measurement
 
 DEFAULT_PARENT = Path("results")
 _LOCK = ".lock"
-_OURS = (environment.FILE, RESULTS, SAMPLES, REPORT, "reproducers", *(f for f, _ in CHECK_FILES.values()))
+_OURS = (
+    environment.FILE,
+    RESULTS,
+    SAMPLES,
+    REPORT,
+    "reproducers",
+    *(f for f, _ in CHECK_FILES.values()),
+)
 
 
 def latest_run() -> Path:
     runs = [path for path in DEFAULT_PARENT.glob("run-*") if (path / environment.FILE).exists()]
     if not runs:
-        raise UsageError(f"there is no run in {DEFAULT_PARENT}/ to resume; name its folder with --out")
+        raise UsageError(
+            f"there is no run in {DEFAULT_PARENT}/ to resume; name its folder with --out"
+        )
     return max(runs, key=lambda path: (path / environment.FILE).stat().st_mtime)
 
 
@@ -38,7 +47,9 @@ def claim(command: str, out: Path | None, resume: bool = False) -> Iterator[Writ
     try:
         if out is None:
             DEFAULT_PARENT.mkdir(exist_ok=True)
-            name = Path(tempfile.mkdtemp("", time.strftime(f"{command}-%Y%m%d-%H%M%S-"), DEFAULT_PARENT))
+            name = Path(
+                tempfile.mkdtemp("", time.strftime(f"{command}-%Y%m%d-%H%M%S-"), DEFAULT_PARENT)
+            )
             out = DEFAULT_PARENT / name.name
             name.rmdir()  # Only its unique name is wanted, not its private permissions.
         out.mkdir(parents=True, exist_ok=True)
@@ -97,7 +108,11 @@ class Writer:
                 self.replace(name, _encoded(tables.to_text(kind, records)))
 
     def saved_checks(self) -> Checks | None:
-        return load_checks(self.folder) if (self.folder / CHECK_FILES["findings"][0]).exists() else None
+        return (
+            load_checks(self.folder)
+            if (self.folder / CHECK_FILES["findings"][0]).exists()
+            else None
+        )
 
     def recover(self) -> list[Measurement]:
         """The finished cases. A torn last line is dropped, and results.csv is made to agree."""

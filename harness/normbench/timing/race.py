@@ -84,12 +84,19 @@ class Race:
         if trial.status != "ok":
             self.entries[name] = Entry(trial.status, when + trial.detail, trial.grade, units)
         elif entry.status == "ok":
-            self._update(name, grade="stable" if entry.grade == "stable" else trial.grade, units=units)
+            self._update(
+                name, grade="stable" if entry.grade == "stable" else trial.grade, units=units
+            )
 
     def _time(self, baselines: Sequence[str], settings: Settings) -> None:
         names, rng = [*self._running(), COPY], generator(settings.seed, "order")
         samples = alternate(
-            lambda name: self._ask(name, "round"), names, baselines, rng, settings.budget, settings.precision
+            lambda name: self._ask(name, "round"),
+            names,
+            baselines,
+            rng,
+            settings.budget,
+            settings.precision,
         )
         for name, seconds in samples.items():
             self._update(name, seconds=seconds)

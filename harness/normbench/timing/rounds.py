@@ -50,7 +50,9 @@ def alternate(
 
 def _contenders(samples: Mapping[str, list[float]], baselines: Sequence[str]) -> list[str]:
     medians = {name: statistics.median(times) for name, times in samples.items()}
-    pace = min((medians[name] for name in baselines if name in medians), default=max(medians.values()))
+    pace = min(
+        (medians[name] for name in baselines if name in medians), default=max(medians.values())
+    )
     return [name for name, median in medians.items() if median <= FAR_BEHIND * pace]
 
 

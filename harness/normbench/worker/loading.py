@@ -78,7 +78,9 @@ def _beside(folder: Path, modules: dict[str, ModuleType]) -> set[Path]:
     found = set()
     for name, module in modules.items():
         file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        if file.is_file() and (file.parent == folder or folder / name.split(".")[0] in file.parents):
+        if file.is_file() and (
+            file.parent == folder or folder / name.split(".")[0] in file.parents
+        ):
             found.add(file)
     return found
 

@@ -96,7 +96,8 @@ def distinct_operands(calls: Sequence[Inputs]) -> list[Placed]:
 def flatten(returned: Any) -> list[Any]:
     """The arrays in a result, or in a tuple or list of results."""
     if isinstance(returned, tuple) or (
-        isinstance(returned, list) and all(hasattr(r, "dtype") or type(r) is tuple for r in returned)
+        isinstance(returned, list)
+        and all(hasattr(r, "dtype") or type(r) is tuple for r in returned)
     ):
         return [array for part in returned for array in flatten(part)]
     return [returned]

@@ -180,7 +180,9 @@ def _mirror(array: Array, by_rows: bool) -> Array:
 
 def _mirrored(calls: Sequence[Inputs], by_rows: bool) -> list[Inputs]:
     new = {
-        placed: placed if by_rows and name in PARAMETERS else placed.refilled(_mirror(placed.array, by_rows))
+        placed: placed
+        if by_rows and name in PARAMETERS
+        else placed.refilled(_mirror(placed.array, by_rows))
         for call in calls
         for name, placed in call.operands.items()
     }

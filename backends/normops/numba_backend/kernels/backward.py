@@ -36,7 +36,15 @@ from normops.numba_backend.kernels.statistics import (
     tiny,
 )
 from normops.numba_backend.kernels.storage import row_makers
-from normops.numba_backend.kernels.vectors import Vector, at_most, choose, fma, keep, magnitude, muladd
+from normops.numba_backend.kernels.vectors import (
+    Vector,
+    at_most,
+    choose,
+    fma,
+    keep,
+    magnitude,
+    muladd,
+)
 
 
 def exports(variant: Variant) -> list[Callable[..., None]]:
@@ -82,7 +90,11 @@ def _project(i: int, count: int, g_sum: Vector, product_sum: Vector, state: Any)
     """Sum g and g * xhat along the row, and add the row to dgamma and dbeta."""
     x, by, dy_row, gamma, (recent, dbeta_start, centred), lookahead = state
     prefetch(x + lookahead, i)
-    xhat, dy, full = keep(standardise(load(x, i, count), by), count), load(dy_row, i, count), lanes(x)
+    xhat, dy, full = (
+        keep(standardise(load(x, i, count), by), count),
+        load(dy_row, i, count),
+        lanes(x),
+    )
     store(recent, i, full, muladd(dy, xhat, load(recent, i, full)), False)
     if centred:
         store(recent, dbeta_start + i, full, dy + load(recent, dbeta_start + i, full), False)

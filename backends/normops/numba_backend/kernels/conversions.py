@@ -71,7 +71,9 @@ def _from_half(builder: Any, raw: Any) -> Any:
     if target.converts_half():
         return builder.fpext(_as(builder, raw, _Half()), floats)
     words = builder.sext(raw, ir.VectorType(I32, raw.type.count))
-    body = builder.and_(builder.shl(words, constant(words.type, 13)), constant(words.type, 0x0FFFE000))
+    body = builder.and_(
+        builder.shl(words, constant(words.type, 13)), constant(words.type, 0x0FFFE000)
+    )
     size = _as(builder, builder.fmul(_as(builder, body, F32), constant(floats, 2.0**112)), I32)
     special = builder.icmp_unsigned(">=", body, constant(words.type, 0x0F800000))
     size = builder.select(special, builder.or_(body, constant(words.type, 0x7F800000)), size)

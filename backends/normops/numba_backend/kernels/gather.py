@@ -17,7 +17,9 @@ def _transposer(itemsize: int, side: int) -> Callable[..., None]:
     low = [lane // 2 + lane % 2 * side for lane in range(side)]
     high = [lane + side // 2 for lane in low]
 
-    def emit(builder: Any, target: Value, target_stride: Value, source: Value, stride: Value) -> None:
+    def emit(
+        builder: Any, target: Value, target_stride: Value, source: Value, stride: Value
+    ) -> None:
         def line(start: Value, apart: Value, index: int) -> Any:
             address = builder.add(start.ir, builder.mul(apart.ir, I64(index)))
             return builder.inttoptr(address, vector.as_pointer())

@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 from normops.numba_backend.job import LINE
 from normops.numba_backend.kernels.machine import Job, call_address, finish_streaming
 from normops.numba_backend.kernels.primitives import inline
-from normops.numba_backend.kernels.rows import Row, address_of, at, is_short, itemsize, lanes, load, zeros
+from normops.numba_backend.kernels.rows import (
+    Row,
+    address_of,
+    at,
+    is_short,
+    itemsize,
+    lanes,
+    load,
+    zeros,
+)
 from normops.numba_backend.kernels.vectors import Vector, lane_sums, larger, largest
 
 

@@ -62,7 +62,9 @@ def primitive(
             return context.get_dummy_value() if called.return_type == types.none else value
 
         key = implements or emit
-        template = type(emit.__name__, (AbstractTemplate,), {"generic": generic, "key": staticmethod(key)})
+        template = type(
+            emit.__name__, (AbstractTemplate,), {"generic": generic, "key": staticmethod(key)}
+        )
         infer_global(key, types.Function(template))
         for classes in on or [(types.VarArg(types.Any),)]:
             lower_builtin(key, *classes)(lower)

@@ -104,7 +104,9 @@ def _finish(job: Job, stats: Statistics) -> tuple[int, int]:
     variance = mean_square - mean * mean
     total = variance + job.eps * scale * scale
     # A flat row has u = 0, and xhat = 0 for any eps but zero.
-    gain = at_most(1.0 / sqrt(total), 2.0**127 if job.eps and not is_double(stats.gain) else math.inf)
+    gain = at_most(
+        1.0 / sqrt(total), 2.0**127 if job.eps and not is_double(stats.gain) else math.inf
+    )
     store(stats.gain, 0, TILE_ROWS, gain, False)
     store(stats.bias, 0, TILE_ROWS, (0.0 - mean) * gain, False)
     span = 2.0**1020 if is_double(stats.gain) else 2.0**220

@@ -200,7 +200,9 @@ def lane_sums(builder: Any, a: Value, b: Value) -> Any:
     offset = size
     while size > 1:
         size //= 2
-        both = builder.fadd(both, shuffle(builder, both, both, [i ^ size for i in range(2 * offset)]))
+        both = builder.fadd(
+            both, shuffle(builder, both, both, [i ^ size for i in range(2 * offset)])
+        )
     pair = ir.Constant(ir.ArrayType(both.type.element, 2), ir.Undefined)
     for index in range(2):
         pair = builder.insert_value(pair, builder.extract_element(both, I32(index * offset)), index)
@@ -212,6 +214,8 @@ def unit_scale(builder: Any, a: Value) -> Any:
     """The normal power of two that takes the finite scalar `a` closest to [1, 2)."""
     bits, fraction, bias = (32, 23, 127) if a.ir.type == F32 else (64, 52, 1023)
     word = ir.IntType(bits)
-    exponent = builder.sub(word(2 * bias), builder.lshr(builder.bitcast(a.ir, word), word(fraction)))
+    exponent = builder.sub(
+        word(2 * bias), builder.lshr(builder.bitcast(a.ir, word), word(fraction))
+    )
     exponent = call(builder, f"llvm.smax.i{bits}", word, exponent, word(1))
     return builder.bitcast(builder.shl(exponent, word(fraction)), a.ir.type)

@@ -1,0 +1,172 @@
+"""The command line's options. The commands themselves are imported when one is run."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from normbench.errors import UsageError
+
+app = typer.Typer(
+    help="Is a normalization kernel right, and which one is fastest?\n\n"
+    "Exit status: 0 all is well; 1 a backend was wrong, crashed or timed out, or a regression "
+    "was found; 2 bad usage or input.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Texts = list[str] | None
+
+
+def _option(flag: str, metavar: str, text: str) -> Any:
+    return Option(flag, metavar=metavar, help=text, show_default=False)
+
+
+Backends = Annotated[
+    Texts,
+    _option(
+        "--backend", "B", "A registered name or path.py:name. Repeatable, as are the other axes."
+    ),
+]
+Ops = Annotated[
+    Texts,
+    _option("--op", "OP", "layer_norm (default), rms_norm, add_layer_norm, add_rms_norm or all."),
+]
+Directions = Annotated[
+    Texts, _option("--direction", "D", "forward (default), backward, both or all.")
+]
+Dtypes = Annotated[Texts, _option("--dtype", "T", "float64, float32, float16, bfloat16 or all.")]
+Devices = Annotated[Texts, _option("--device", "D", "cpu or cuda. Default: all that are there.")]
+Kinds = Annotated[Texts, _option("--kind", "K", "A kind of check, core or extreme.")]
+Input = Annotated[
+    str | None,
+    _option("--input", "FILE", "Your activations (.npy, .npz, .safetensors), or a reproducer."),
+]
+Eps = Annotated[float | None, _option("--eps", "EPS", "Default: 1e-5.")]
+Seed = Annotated[int | None, _option("--seed", "N", "Default: 0.")]
+Threads = Annotated[list[int] | None, _option("--threads", "N", "CPU threads. Default: all cores.")]
+Timeout = Annotated[
+    float | None, _option("--timeout", "SECONDS", "For one call or round. Default: 60.")
+]
+Out = Annotated[
+    Path | None, _option("--out", "DIR", "The folder to write. Default: a new one in results/.")
+]
+Strict = Annotated[bool, Option("--strict", help="Fail on extreme kinds too.")]
+
+
+@contextlib.contextmanager
+def _exit_status() -> Iterator[None]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except UsageError as error:
+        from normbench.show.style import console, text
+
+        console(stderr=True).print(text(f"normbench: {error}"), soft_wrap=True)
+        raise typer.Exit(2) from None
+
+
+def _settings_among(parameters: dict[str, Any], *others: str) -> dict[str, Any]:
+    """The options that were given, which are named after the keys of a config."""
+    absent = (None, False, [], ())
+    return {
+        name: value
+        for name, value in parameters.items()
+        if name not in others and not any(value == a and type(value) is type(a) for a in absent)
+    }
+
+
+@app.command("list")
+def list_backends(backends: Backends = None) -> None:
+    """Show the backends, and why any cannot run here."""
+    with _exit_status():
+        from normbench.cli import listing
+
+        listing.show(backends or [])
+
+
+@app.command()
+def check(
+    backends: Backends = None,
+    ops: Ops = None,
+    directions: Directions = None,
+    dtypes: Dtypes = None,
+    devices: Devices = None,
+    kinds: Kinds = None,
+    strict: Strict = False,
+    in_process: Annotated[
+        bool, Option("--in-process", help="Use no worker, so that a debugger gets in.")
+    ] = False,
+    input: Input = None,
+    eps: Eps = None,
+    seed: Seed = None,
+    threads: Threads = None,
+    timeout: Timeout = None,
+    out: Out = None,
+) -> None:
+    """Grade backends on the documented examples and hard inputs."""
+    options = _settings_among(dict(locals()), "in_process", "out")
+    with _exit_status():
+        from normbench.cli import checking
+
+        raise typer.Exit(checking.check(options, out, in_process))
+
+
+@app.command()
+def run(
+    config: Annotated[
+        str | None,
+        _option(
+            "--config", "NAME|FILE", "quick (default), models, scaling, peers, gpu or a TOML file."
+        ),
+    ] = None,
+    shapes: Annotated[Texts, _option("--shape", "8x512x768", "Time this shape.")] = None,
+    backends: Backends = None,
+    baseline: Annotated[
+        Texts, _option("--baseline", "B", "Default: torch, else numpy. Of several, the fastest.")
+    ] = None,
+    ops: Ops = None,
+    directions: Directions = None,
+    dtypes: Dtypes = None,
+    devices: Devices = None,
+    modes: Annotated[
+        Texts, _option("--mode", "M", "warm (default), cold or out; on a GPU, events or graph.")
+    ] = None,
+    layouts: Annotated[
+        Texts,
+        _option("--layout", "L", "contiguous (default), sliced, stepped, transposed or swapped."),
+    ] = None,
+    kinds: Kinds = None,
+    strict: Strict = False,
+    input: Input = None,
+    eps: Eps = None,
+    seed: Seed = None,
+    threads: Threads = None,
+    timeout: Timeout = None,
+    budget: Annotated[
+        float | None, _option("--budget", "SECONDS", "Of rounds for one case. Default: 1.5.")
+    ] = None,
+    out: Out = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Finish the run in --out, or the latest in results/.")
+    ] = False,
+    cluster: Annotated[
+        str | None,
+        _option("--cluster", "ADDRESS", "Spread the cases over this Dask scheduler's workers."),
+    ] = None,
+) -> None:
+    """Time the backends that are right, over a sweep of shapes."""
+    options = _settings_among(dict(locals()), "config", "out", "resume", "cluster")
+    with _exit_status():
+        from normbench.cli import sweeping
+
+        raise typer.Exit(sweeping.run(config, options, out, resume, cluster))

@@ -1,0 +1,88 @@
+"""The check matrix, the properties and the failures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from normbench.checking import headlines
+from normbench.records import Checks, Difference, Finding, Property
+from normbench.show.failures import failure_parts, units_text, who
+from normbench.show.style import COLOURS, hanging, table, text
+from normbench.summary import check_verdict, grouped, worst
+
+_COLUMNS = 4
+
+
+def print_checks(console: Console, checks: Checks, excused: bool = True) -> None:
+    """`excused` is whether to explain the failures that do not fail the command."""
+    graded = [finding for finding in checks.findings if finding.op]
+    for (op, direction), findings in grouped(graded, lambda f: (f.op, f.direction)).items():
+        dtypes = list(dict.fromkeys(finding.dtype for finding in findings))
+        console.print(text(f"\n{op} {direction}: grade and worst error in units", "bold"))
+        console.print(text(f"over {', '.join(dtypes)}", "dim"))
+        properties = [p for p in checks.properties if (p.op, p.direction) == (op, direction)]
+        for matrix in _matrices(findings, properties):
+            console.print(matrix)
+    if checks.differences and checks.properties:
+        console.print(text("\nHow far backends differ, in units", "bold"))
+        console.print(_differences(checks.differences))
+    _print_failures(console, [f for f in checks.findings if f.fails or excused])
+
+
+def _matrices(
+    findings: Sequence[Finding], properties: Sequence[Property]
+) -> Iterator[RenderableType]:
+    backends = list(grouped(findings, who))
+    for start in range(0, len(backends), _COLUMNS):
+        shown = backends[start : start + _COLUMNS]
+        matrix = table("kind", *shown)
+        for tier, of_tier in grouped(findings, lambda f: f.tier).items():
+            if tier != "core":
+                matrix.add_row(text(f"{tier}:", "italic"))
+            for kind, of_kind in grouped(of_tier, lambda f: f.kind).items():
+                cells = grouped(of_kind, who)
+                name = "  " * (tier != "core") + kind
+                matrix.add_row(name, *(_cell(worst(cells[b])) if b in cells else "" for b in shown))
+        observed = grouped(properties, who)
+        if observed:
+            matrix.add_row(text("properties:", "italic"))
+        for name in ("repeatable", "batch_invariant") if observed else ():
+            held = [{getattr(p, name) for p in observed.get(backend, ())} for backend in shown]
+            answers = ["no" if False in values else "yes" if values else "" for values in held]
+            matrix.add_row("  " + name.replace("_", "-"), *answers)
+        yield matrix
+
+
+def _cell(finding: Finding) -> Text:
+    word = finding.grade or finding.status
+    shown = word.upper() if finding.cause else word
+    return text(
+        f"{shown:6} {units_text(finding.error_units):>5}".rstrip(), COLOURS.get(word, "dim")
+    )
+
+
+def _differences(differences: Sequence[Difference]) -> RenderableType:
+    found = table("backends", "on ordinary input", "on any core kind", right=range(1, 3))
+    for pair, own in grouped(differences, lambda d: f"{who(d)} and {d.other}").items():
+        plain, core = max(d.ordinary_units for d in own), max(d.core_units for d in own)
+        found.add_row(text(pair), units_text(plain), units_text(core))
+    return found
+
+
+def _print_failures(console: Console, findings: Sequence[Finding]) -> None:
+    for finding in sorted(headlines(findings), key=lambda f: f.fails):
+        heading, parts = failure_parts(finding, findings)
+        console.print(text(f"\n{heading}", "bold red" if finding.fails else "yellow"))
+        for label, content in parts.items():
+            if label == "replay":  # Unbroken, so that it can be pasted.
+                console.print(text(f"  {label + ':':8}{content}"), soft_wrap=True)
+            else:
+                console.print(hanging(f"{label + ':':8}", content, 2))
+
+
+def print_verdicts(console: Console, findings: Sequence[Finding]) -> None:
+    for backend, own in grouped(findings, who).items():
+        console.print(hanging(f"{backend}: ", check_verdict(own)))
