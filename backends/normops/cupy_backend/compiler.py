@@ -11,15 +11,31 @@ from cupy.cuda import nvrtc
 
 from normops import disk_cache
 from normops.cupy_backend.job import Variant
+from normops.errors import UnavailableError
 
 KERNELS = Path(__file__).with_name("kernels")
+_OLDEST = 70
 # Without contraction, every variant and every GPU rounds where the source says.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--ptxas-options=--verbose")
 
 
+def present() -> bool:
+    """Whether NVRTC's library loads."""
+    try:
+        nvrtc.getVersion()
+    except (ImportError, OSError, RuntimeError):
+        return False
+    return True
+
+
 def target(capability: int) -> str:
     """Machine code if NVRTC knows the GPU. For a newer one, PTX that the driver translates."""
-    known = nvrtc.getSupportedArchs()
+    known = [arch for arch in nvrtc.getSupportedArchs() if arch >= _OLDEST]
+    if capability < min(known):
+        raise UnavailableError(
+            f"backend 'cupy' needs a GPU of compute capability {min(known) / 10} or later, "
+            f"but this one has {capability / 10}"
+        )
     if capability in known:
         return f"sm_{capability}"
     return f"compute_{max(arch for arch in known if arch < capability)}"

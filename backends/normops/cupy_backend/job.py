@@ -14,7 +14,7 @@ BOARD_BYTES = 2 * WARP * SUMS_BYTES
 
 CALL = struct.Struct("=8Qd")
 """The part of a job that changes from call to call: inputs, outputs, scratch and eps."""
-_PLAN = struct.Struct("=18qd4i")
+_PLAN = struct.Struct("=18qd6i")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Variant:
     dtype: str
     parameter_dtype: str
     threads: int
-    """The most in a block. This sets how many registers each may use."""
+    """How many share the registers of a multiprocessor, and so the most in a block."""
     vectors: int = 0
     """How many vectors of a row each thread holds in registers. With none, rows are streamed."""
     sums: int = 0
@@ -59,11 +59,13 @@ class Job:
     """The part of a kernel's argument that all calls of one plan share."""
 
     strides: tuple[int, ...]
-    """For each of the four inputs: between runs of rows, between rows, between columns."""
+    """For each of the four inputs: the extra after a run of rows, between rows, between columns."""
     rows: int
     width: int
     run: int
     team: int
+    teams: int
+    slots: int
     centred: bool
     shares: int = 0
     quick_offset: int = 0
@@ -72,5 +74,6 @@ class Job:
 
     def pack(self) -> bytes:
         sizes = self.rows, self.width, self.run, self.shares, self.quick_offset, self.careful_offset
-        flags = self.team, self.centred, self.gathering, 0
-        return _PLAN.pack(*self.strides, *sizes, 1 / self.width, *flags)
+        threads = self.team, (self.team - 1).bit_length(), self.teams, self.slots
+        flags = self.centred, self.gathering
+        return _PLAN.pack(*self.strides, *sizes, 1 / self.width, *threads, *flags)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from normops.ops import Array, Kernel, Layout, Problem
 
-_ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor"}
+_ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
 NAMES = tuple(_ARRAY_TYPES)
 
 
@@ -53,6 +53,14 @@ class Framework(ABC):
 
     @abstractmethod
     def address(self, array: Array) -> int: ...
+
+    def lend(self, array: Array, target: Framework) -> Array:
+        """The same memory as an array of `target`. One of the two frameworks must know how."""
+        return target.adopt(array, self)
+
+    def adopt(self, array: Array, source: Framework) -> Array:
+        """The same memory as an array of this framework."""
+        return self.from_numpy(source.to_numpy(array), "cpu")
 
     def missing(self, device: str) -> str | None:
         """Why this framework cannot use `device` here."""
@@ -102,7 +110,7 @@ def share(array: Array, source: Framework, target: Framework) -> Array:
     """The same memory as an array of another framework."""
     if source is target or array is None:
         return array
-    return target.from_numpy(source.to_numpy(array), "cpu")
+    return source.lend(array, target)
 
 
 def dtype_error(name: str, dtype: object) -> TypeError:

@@ -6,6 +6,8 @@
 template <class Walk> constexpr bool RESIDENT = false;
 template <int SLOTS> constexpr bool RESIDENT<Resident<SLOTS>> = true;
 
+INLINE Index rows_per_round(const Job& job) { return Index(gridDim.x) * job.teams; }
+
 // Whether g is in the quick range, given the size of its two means.
 template <class Walk, class Kept>
 INLINE bool in_range(const Team& team, const Walk& walk, const Kept& dy, Line<Parameter> gamma, Real size) {
@@ -24,45 +26,48 @@ INLINE bool in_range(const Team& team, const Walk& walk, const Kept& dy, Line<Pa
 }
 
 // A block has few rows in flight, so it asks for the next ones while it works on these.
-template <class Walk> INLINE void prefetch_row(const Job& job, const Walk& walk, Index number) {
-    if (number >= job.rows) return;
-    const Row row(job, number);
-    const auto x = row[X], dy = row[DY], dresidual = row[DRESIDUAL];
-    walk.each([&](Whole at) {
-        prefetch(x.start + at.column * SIZE<Element>);
-        prefetch(dy.start + at.column * SIZE<Element>);
-        if (dresidual.present) prefetch(dresidual.start + at.column * SIZE<Element>);
-    });
+INLINE void prefetch_next(const Job& job, const Team& team, const Row& row) {
+    constexpr int FETCHED = 64, EACH = VECTORS * VECTOR_BYTES;
+    if (job.run < job.rows || row.number + rows_per_round(job) >= job.rows) return;
+#pragma unroll
+    for (int part = 0; part < EACH; part += FETCHED) {
+        const int offset = team.member * EACH + part;
+        const auto ask = [&](Input which) {
+            const auto line = row[which];
+            if (line.present) prefetch(line.start + rows_per_round(job) * job.strides[which].row + offset);
+        };
+        if (offset < int(job.width) * SIZE<Element>) ask(X), ask(DY), ask(DRESIDUAL);
+    }
 }
 
 template <class Walk, class Columns>
 INLINE bool differentiate(const Job& job, Team& team, const Walk& walk, const Row& row, Columns& columns) {
     using N = typename Walk::Number;
-    const bool centred = SUMS ? SUMS == 2 : job.centred;
     const auto gamma = parameter(job, GAMMA);
     const auto x = walk.keep(row[X]), dy = walk.keep(row[DY]);
     if constexpr (RESIDENT<Walk>) {
-        prefetch_row(job, walk, row.number + team.rows_per_round());
+        prefetch_next(job, team, row);
         columns.next_row();
     }
 
     // dgamma is held to the precision of Real, whatever the dtype of x.
-    const auto measured = measure<Real>(job, team, walk, x, centred);
+    const auto measured = measure<Real>(job, team, walk, x);
     auto standardise = measured.standardise;
     if (!measured.in_range) standardise.gain = N(bit_cast<float>(0x7fffffff));
     if (team.member == 0 && walk.width) save(job, row.number, standardise);
 
+    const auto lifted = lift(standardise);
     Sums<Sum<N, Element>> sums;
     walk.each([&](auto at) {
-        const auto xhat = at.unpadded(standardise(x(at))), upstream = dy(at);
+        const auto xhat = at.unpadded(lifted(x(at))), upstream = dy(at);
         const auto g = upstream * gamma.otherwise(1, at);
-        if (centred) sums.first.add(g.total());
+        if (job.centred()) sums.first.add(g.total());
         sums.second.add(g.dot(xhat));
         if constexpr (RESIDENT<Walk>) columns.add(at, upstream, xhat);
     });
     sums = team.total(sums);
-    const N g_mean = centred ? sums.first.value() * N(job.per_element) : N(0);
-    const N slope = sums.second.value() * N(job.per_element);
+    const N g_mean = sums.first.value() * N(job.per_element);
+    const N slope = lower(sums.second.value() * N(job.per_element));
     if constexpr (QUICK<N>) {
         if (!in_range(team, walk, dy, gamma, fabs(g_mean) + fabs(slope))) return false;
     }
@@ -71,7 +76,7 @@ INLINE bool differentiate(const Job& job, Team& team, const Walk& walk, const Ro
     walk.each([&](auto at) {
         const auto g = dy(at) * gamma.otherwise(1, at);
         const auto inner = fma(standardise(x(at)), -slope, g - g_mean);
-        row.store(DX, at, fma(inner, standardise.gain, dresidual.otherwise(-0.0, at)));
+        row.store(DX, at, fma(inner, standardise.gain, dresidual.otherwise(0, at)));
     });
     return true;
 }
@@ -79,8 +84,10 @@ INLINE bool differentiate(const Job& job, Team& team, const Walk& walk, const Ro
 extern "C" __global__ void __launch_bounds__(THREADS, 1) normops_backward(const Job job) {
     Team team(job);
     BlockSums<VECTORS, SUMS> columns(job, team);
-    each_row(job, team, [&](const auto& walk, const Row& row) {
-        return differentiate(job, team, walk, row, columns);
-    });
+    for (Index first = Index(blockIdx.x) * job.teams; first < job.rows; first += rows_per_round(job)) {
+        on_row(job, team, first, [&](const auto& walk, const Row& row) {
+            return differentiate(job, team, walk, row, columns);
+        });
+    }
     columns.finish();
 }

@@ -9,7 +9,6 @@ constexpr int RECENT_ROWS = 8;
 
 template <int SLOTS, int COUNT> class BlockSums {
     using Values = Whole::Values;
-    struct alignas(VECTOR_BYTES) Totals { Values values; };
 
     const Job& job;
     const Team& team;
@@ -20,26 +19,32 @@ template <int SLOTS, int COUNT> class BlockSums {
         return BOARD_BYTES + ((team_number * COUNT + which) * int(job.width) + column) * sizeof(Real);
     }
 
-    template <class F> INLINE void each(F visit) {
-        Resident<SLOTS>(team, job.width).each([&](Whole at) {
+    // Replaces each of the thread's totals with update(recent sums, totals).
+    template <class F> INLINE void each(F update) {
+        Resident<SLOTS>(job, team, job.width).each([&](Whole at) {
 #pragma unroll
-            for (int which = 0; which < COUNT; ++which)
-                visit(recent[which][at.slot], shared<Totals>(offset(team.number, which, at.column)).values);
+            for (int which = 0; which < COUNT; ++which) {
+                const int start = offset(team.number, which, at.column());
+                const auto old = Packed<Real>::from([&](int part) { return shared<uint4>(start + part); });
+                const Values totals = update(recent[which][at.slot], old.template values<Real>());
+                Packed<Real>::of(totals).to([&](int part, uint4 words) { shared<uint4>(start + part) = words; });
+            }
         });
     }
 
     INLINE void flush() {
-        each([](Values& sums, Values& totals) {
+        each([](Values& sums, Values totals) {
             CompensatedSum<Values> sum{totals, Values(-0.0)};
             sum.add(sums);
-            totals = sum.high, sums = sum.low;
+            sums = sum.low;
+            return sum.high;
         });
         rows = 0;
     }
 
   public:
     INLINE BlockSums(const Job& job, const Team& team) : job(job), team(team), recent{} {
-        each([](Values&, Values& totals) { totals = Values(0); });
+        each([](Values, Values) { return Values(0); });
     }
 
     INLINE void next_row() {
@@ -47,19 +52,19 @@ template <int SLOTS, int COUNT> class BlockSums {
         ++rows;
     }
 
-    INLINE void add(Whole at, Values dy, Values xhat) {
-        recent[0][at.slot] = fma(dy, xhat * LIFT, recent[0][at.slot]);
+    INLINE void add(Whole at, Values dy, Values lifted_xhat) {
+        recent[0][at.slot] = fma(dy, lifted_xhat, recent[0][at.slot]);
         if constexpr (COUNT == 2) recent[1][at.slot] = recent[1][at.slot] + dy;
     }
 
     // Adds up the block's teams.
     INLINE void finish() {
-        each([](Values& sums, Values& totals) { totals = totals + sums; });
+        each([](Values sums, Values totals) { return totals + sums; });
         __syncthreads();
         for (int i = threadIdx.x; i < COUNT * job.width; i += blockDim.x) {
             CompensatedSum<Real> sum;
 #pragma unroll 1
-            for (int number = 0; number < team.per_block; ++number) sum.add(shared<Real>(offset(number, 0, i)));
+            for (int number = 0; number < job.teams; ++number) sum.add(shared<Real>(offset(number, 0, i)));
             write(partial_sum(job, blockIdx.x, 0, i), sum.value());
         }
     }

@@ -25,8 +25,8 @@ template <class N> INLINE Column<N> sum_rows(const Job& job, Index column, Index
 #pragma unroll(QUICK<N> ? 4 : 1)
     for (Index number = share * WARPS + threadIdx.x / WARP; number < job.rows; number += shares * WARPS) {
         const Row row(job, number);
-        const N dy = row[DY](at).total(), xhat = saved<N>(job, number)(row[X](at)).total();
-        sums.first.add(dy * (QUICK<N> ? xhat * N(LIFT) : xhat));
+        const N dy = row[DY](at).total(), xhat = lift(saved<N>(job, number))(row[X](at)).total();
+        sums.first.add(dy * xhat);
         sums.second.add(dy);
     }
     return among_warps(sums);
@@ -37,14 +37,14 @@ INLINE Column<Real> sum_shares(const Job& job, Index column) {
 #pragma unroll 4
     for (Index share = threadIdx.x / WARP; share < job.shares && column < job.width; share += WARPS) {
         sums.first.add(read<Real>(partial_sum(job, share, 0, column)));
-        if (job.centred) sums.second.add(read<Real>(partial_sum(job, share, 1, column)));
+        if (job.centred()) sums.second.add(read<Real>(partial_sum(job, share, 1, column)));
     }
     return among_warps(sums);
 }
 
 template <class N> INLINE void store(const Job& job, Index column, N dgamma, N dbeta) {
     write_scalar<Parameter>(job.outputs[DGAMMA] + column * SIZE<Parameter>, dgamma);
-    if (job.centred) write_scalar<Parameter>(job.outputs[DBETA] + column * SIZE<Parameter>, dbeta);
+    if (job.centred()) write_scalar<Parameter>(job.outputs[DBETA] + column * SIZE<Parameter>, dbeta);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) normops_columns(const Job job) {
@@ -54,11 +54,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) normops_columns(const J
     if (job.gathering) {
         const auto sums = sum_rows<Real>(job, column, share, shares);
         if (writes) write(partial_sum(job, share, 0, column), sums.first.value());
-        if (writes && job.centred) write(partial_sum(job, share, 1, column), sums.second.value());
+        if (writes && job.centred()) write(partial_sum(job, share, 1, column), sums.second.value());
         return;
     }
     const auto sums = sum_shares(job, column);
-    const Real dgamma = sums.first.value() / LIFT, dbeta = sums.second.value();
+    const Real dgamma = lower(sums.first.value()), dbeta = sums.second.value();
     const bool failed = writes && !(isfinite(dgamma) && isfinite(dbeta));
     if (writes && !failed) store(job, column, dgamma, dbeta);
     if (__syncthreads_or(failed)) {

@@ -26,8 +26,9 @@ constexpr int VECTOR = VECTOR_BYTES / SIZE<Element>;
 enum Input { X, RESIDUAL, GAMMA, BETA, DY = RESIDUAL, DRESIDUAL = BETA };
 enum Output { Y, SUM, DX = Y, DGAMMA, DBETA };
 
+// In bytes. After each run of rows, `jump` comes on top of the row stride.
 struct Strides {
-    Index outer, row, column;  // In bytes.
+    Index jump, row, column;
 };
 
 struct Job {
@@ -36,14 +37,17 @@ struct Job {
     char* scratch;
     double eps;
     Strides strides[4];
-    Index rows, width;
-    Index run;              // Rows before the outer stride applies.
-    Index shares;           // Partial sums of each column.
+    Index rows, width, run;
+    Index shares;                        // Partial sums of each column.
     Index quick_offset, careful_offset;  // Of the rows' statistics in the scratch.
-    double per_element;     // 1 / width.
-    int team;               // Threads for each row.
-    int centred;
-    int gathering;          // Whether the columns kernel makes partial sums, or adds them up.
-    int unused;
+    double per_element;                  // 1 / width.
+    int team, team_bits;                 // Threads for each row, and the bits that count them.
+    int teams;                           // In each block.
+    int slots;                           // Vectors that a thread takes from one stretch of a row.
+    int subtracts_mean;
+    int gathering;  // Whether the columns kernel makes partial sums, or adds them up.
+
+    // A variant that gathers the column sums has registers for dbeta only if there is one.
+    INLINE bool centred() const { return SUMS ? SUMS == 2 : subtracts_mean; }
 };
 static_assert(sizeof(Job) == JOB_BYTES, "job.py packs another layout");

@@ -30,11 +30,15 @@ template <class T> INLINE T& shared(int offset) {
     return *reinterpret_cast<T*>(reinterpret_cast<char*>(memory) + offset);
 }
 
-// The same word, as a value the compiler cannot trace. What is unpacked from it is then
-// unpacked again in each pass, instead of being held in twice the registers.
+// The same value, but one that the compiler cannot trace. It then neither computes it again
+// for each use, nor holds on to what it derived from it before.
 INLINE unsigned afresh(unsigned word) {
     asm volatile("" : "+r"(word));
     return word;
+}
+INLINE long long afresh(long long number) {
+    asm volatile("" : "+l"(number));
+    return number;
 }
 
 INLINE float from_float16(unsigned short bits) {

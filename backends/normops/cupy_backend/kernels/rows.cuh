@@ -6,11 +6,23 @@
 #pragma once
 #include "team.cuh"
 
-// A whole vector, which is a thread's `slot`th.
+// Eight neighbours take one cache line after another. The distance between a thread's vectors
+// is then a constant, and their addresses cost no registers.
+constexpr int GROUP = 8, STRIDE = GROUP * VECTOR;
+
+INLINE unsigned first_column(const Team& team, int slots) {
+    return (unsigned(team.member) / GROUP * GROUP * slots + unsigned(team.member) % GROUP) * VECTOR;
+}
+
+// A whole vector: the `slot`th of a thread whose vectors begin at the column `first`.
 struct Whole {
     using Values = Vector<Real, VECTOR>;
-    int slot, column;
+    int first, slot;
 
+    INLINE int column() const { return first + slot * STRIDE; }
+    template <int BYTES, class Byte> INLINE Byte* in(Byte* row) const {
+        return row + unsigned(first * BYTES) + slot * STRIDE * BYTES;
+    }
     INLINE Values unpadded(Values values) const { return values; }
 };
 
@@ -34,9 +46,6 @@ template <class T> struct Line {
     Index step;
     bool present;
 
-    template <class N = Real> INLINE Vector<N, VECTOR> operator()(Whole at) const {
-        return Packed<T>::load(start + at.column * SIZE<T>).template values<N>();
-    }
     template <class N, int LENGTH> INLINE Vector<N, LENGTH> operator()(Ragged<N, LENGTH> at) const {
         const char* first = start + at.column * step;
         if constexpr (LENGTH == VECTOR) {
@@ -46,8 +55,15 @@ template <class T> struct Line {
             return N(j < at.count ? read_scalar<T>(first + j * at.pitch * step) : 0);
         });
     }
-    template <class Place> INLINE auto otherwise(Real absent, Place at) const {
+
+    // The values of an operand that is 0 or 1 where it is absent.
+    template <class Place> INLINE auto otherwise(int absent, Place at) const {
         return present ? (*this)(at) : typename Place::Values(absent);
+    }
+    INLINE Whole::Values otherwise(int absent, Whole at) const {
+        const uint4 filler = absent ? ones(T()) : uint4{};
+        const auto part = [&](int offset) { return present ? read<uint4>(at.in<SIZE<T>>(start) + offset) : filler; };
+        return Packed<T>::from(part).template values<Real>();
     }
 };
 
@@ -65,7 +81,7 @@ struct Row {
 
     INLINE Line<Element> operator[](Input which) const {
         const Strides& strides = job.strides[which];
-        const Index offset = outer * strides.outer + (number - outer * job.run) * strides.row;
+        const Index offset = number * strides.row + outer * strides.jump;
         return {job.inputs[which] + offset, strides.column, job.inputs[which] != nullptr};
     }
 
@@ -73,7 +89,7 @@ struct Row {
         return job.outputs[which] + (number * job.width + column) * SIZE<Element>;
     }
     INLINE void store(Output which, Whole at, Whole::Values values) const {
-        Packed<Element>::of(values).store(address(which, at.column));
+        Packed<Element>::of(values).store(at.in<SIZE<Element>>(address(which, 0)));
     }
     template <class N, int LENGTH>
     INLINE void store(Output which, Ragged<N, LENGTH> at, Vector<N, LENGTH> values) const {
@@ -89,23 +105,22 @@ struct Row {
 
 template <int SLOTS> struct Resident {
     using Number = Real;
-    const Team& team;
-    int width;
+    int first, width;
 
-    INLINE Resident(const Team& team, Index width) : team(team), width(width) {}
+    INLINE Resident(const Job&, const Team& team, Index width) : first(afresh(first_column(team, SLOTS))), width(width) {}
 
-    INLINE int column(int slot) const { return (team.member + slot * team.size) * VECTOR; }
+    INLINE bool has(int slot) const { return slot * STRIDE < width - first; }
 
     template <class F> INLINE void each(F visit) const {
 #pragma unroll
         for (int slot = 0; slot < SLOTS; ++slot)
-            if (column(slot) < width) visit(Whole{slot, column(slot)});
+            if (has(slot)) visit(Whole{first, slot});
     }
 
     // No load waits for a branch or for another load, so all are in flight together.
     INLINE Packed<Element> fetch(Line<Element> line, int slot) const {
-        const char* address = line.start + column(slot) * SIZE<Element>;
-        return Packed<Element>::from([&](int) { return column(slot) < width ? read_once(address) : uint4{}; });
+        const char* address = Whole{first, slot}.in<SIZE<Element>>(line.start);
+        return Packed<Element>::from([&](int) { return has(slot) ? read_once(address) : uint4{}; });
     }
 
     struct Kept {
@@ -118,7 +133,7 @@ template <int SLOTS> struct Resident {
 #pragma unroll
             for (int slot = 0; slot < SLOTS; ++slot) {
                 const auto other = walk.fetch(addend, slot).template values<Real>();
-                slots[slot] = Packed<Element>::of((*this)(Whole{slot}) + other);
+                slots[slot] = Packed<Element>::of((*this)(Whole{walk.first, slot}) + other);
             }
         }
     };
@@ -133,22 +148,24 @@ template <int SLOTS> struct Resident {
 
 template <class N, int LENGTH> struct Streaming {
     using Number = N;
+    const Job& job;
     const Team& team;
     Index width;
 
-    INLINE Streaming(const Team& team, Index width) : team(team), width(width) {}
-
     template <class F> INLINE void each(F visit) const {
         // Rows of broken vectors are seldom aligned. Neighbours then take neighbouring columns.
-        const bool whole = width % LENGTH == 0;
-        const int pitch = whole ? 1 : team.size, stretch = team.size * LENGTH;
+        const bool whole = LENGTH == VECTOR && width % VECTOR == 0;
+        const int pitch = whole ? 1 : team.size, slots = whole ? job.slots : 1;
+        Index column = whole ? Index(first_column(team, slots)) : team.member;
 #pragma unroll 1
-        for (Index column = team.member * (whole ? LENGTH : 1); column < width; column += stretch) {
-            const int left = min(width - column, Index(stretch));
+        for (int slot = 1; column < width; ++slot) {
+            const int left = min(width - column, Index(pitch * LENGTH));
             int count = 0;
 #pragma unroll
             for (int j = 0; j < LENGTH; ++j) count += j * pitch < left;
             visit(Ragged<N, LENGTH>{column, pitch, count});
+            column += STRIDE;
+            if (slot == slots) column += (team.size * LENGTH - STRIDE) * slots, slot = 0;
         }
     }
 
@@ -173,11 +190,11 @@ template <class N, int LENGTH> struct Streaming {
 using Quick = Either<(VECTORS > 0), Resident<VECTORS>, Streaming<Real, VECTOR>>;
 using Careful = Streaming<Wide, 1>;
 
-// Calls attempt(walk, row) for each row, and again with a careful walk if it returns false.
-template <class F> INLINE void each_row(const Job& job, const Team& team, F attempt) {
-    team.each_row(job, [&](Index number, bool present) {
-        const Row row(job, number);
-        const bool failed = !attempt(Quick(team, present ? job.width : 0), row) && present;
-        if (team.wanted(failed)) attempt(Careful(team, failed ? job.width : 0), row);
-    });
+// Calls attempt(walk, row) for the team's row, of those that the block takes from `first` on.
+// If that returns false, it is called again with a careful walk.
+template <class F> INLINE void on_row(const Job& job, const Team& team, Index first, F attempt) {
+    const Row row(job, afresh(first + team.number));
+    const bool present = row.number < job.rows;
+    const bool failed = !attempt(Quick{job, team, present ? job.width : 0}, row) && present;
+    if (team.wanted(failed)) attempt(Careful{job, team, failed ? job.width : 0}, row);
 }

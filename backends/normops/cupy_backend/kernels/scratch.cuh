@@ -2,13 +2,18 @@
 #pragma once
 #include "statistics.cuh"
 
-// Partial sums of dgamma are held times LIFT, so that no term underflows. One that
-// overflows shows in the total, and the column is then summed again carefully.
-constexpr Real LIFT = ROOM;
+// The quick path sums its products with xhat * ROOM, so that no term of dgamma underflows.
+// One that overflows shows in the total, which is then made again carefully.
+template <class N> INLINE Standardiser<N> lift(Standardiser<N> by) {
+    if constexpr (QUICK<N>) return {by.shift, by.gain * ROOM, by.bias * ROOM};
+    else return by;
+}
+
+template <class N> INLINE N lower(N total) { return QUICK<N> ? total * N(1 / ROOM) : total; }
 
 // `which` is 0 for dgamma and 1 for dbeta.
 INLINE char* partial_sum(const Job& job, Index share, int which, Index column) {
-    return job.scratch + ((share * (1 + job.centred) + which) * job.width + column) * sizeof(Real);
+    return job.scratch + ((share * (1 + job.centred()) + which) * job.width + column) * sizeof(Real);
 }
 
 template <class N> INLINE char* statistics_of(const Job& job, Index row) {

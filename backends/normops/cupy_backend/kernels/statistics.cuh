@@ -25,7 +25,7 @@ template <class N> struct Measured {
 
 // The statistics have the precision that results of type T need.
 template <class T, class Walk, class Kept>
-INLINE auto measure(const Job& job, Team& team, const Walk& walk, const Kept& x, bool centred) {
+INLINE auto measure(const Job& job, Team& team, const Walk& walk, const Kept& x) {
     using N = typename Walk::Number;
     const N count = N(job.width), per_element = N(job.per_element), eps = N(job.eps);
     Sums<Sum<N, T>> moments;
@@ -35,13 +35,14 @@ INLINE auto measure(const Job& job, Team& team, const Walk& walk, const Kept& x,
         moments = {};
         walk.each([&](auto at) {
             const auto u = at.unpadded(x(at) - shift);
-            if (centred) moments.first.add(u.total());
+            if (job.centred()) moments.first.add(u.total());
             moments.second.add(u.dot(u));
         });
         moments = team.total(moments);
-        sum = centred ? moments.first.value() : N(0);
+        sum = moments.first.value();
         mean = sum * per_element;
         mean_square = moments.second.value() * per_element;
+        if (!job.centred()) break;
         // If the shift cannot move, u is a few units in its last place, and little cancels.
         bool off_centre = N(5) * mean * mean > mean_square && shift + mean != shift;
         if constexpr (QUICK<N>) off_centre &= mean_square <= ROOM;

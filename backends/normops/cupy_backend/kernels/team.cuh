@@ -28,13 +28,12 @@ class Team {
 
   public:
     const int size, member;
-    const int per_block, number;  // Teams in the block, and this one's place among them.
+    const int number;  // Among the block's teams.
 
     INLINE explicit Team(const Job& job)
         : size(job.team),
-          member(size > WARP ? threadIdx.x : threadIdx.x & (size - 1)),
-          per_block(size > WARP ? 1 : blockDim.x >> (__ffs(size) - 1)),
-          number(size > WARP ? 0 : threadIdx.x >> (__ffs(size) - 1)) {}
+          member(threadIdx.x & ((1 << job.team_bits) - 1)),
+          number(threadIdx.x >> job.team_bits) {}
 
     // The total over the team. Every member gets the same bits.
     template <class S> INLINE S total(S sum) {
@@ -57,12 +56,4 @@ class Team {
 
     // Whether this team or a neighbour needs something, on which each team's members agree.
     INLINE static bool wanted(bool needed) { return __any_sync(ALL_LANES, needed); }
-
-    INLINE Index rows_per_round() const { return Index(gridDim.x) * per_block; }
-
-    // Calls visit(row, present) in step with the rest of the block.
-    template <class F> INLINE void each_row(const Job& job, F visit) const {
-        for (Index first = Index(blockIdx.x) * per_block; first < job.rows; first += rows_per_round())
-            visit(first + number, first + number < job.rows);
-    }
 };

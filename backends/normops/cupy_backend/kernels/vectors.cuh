@@ -71,6 +71,11 @@ INLINE unsigned pack_halves(bfloat16, float low, float high) {
 #endif
 }
 
+INLINE uint4 ones(float16) { return {0x3c003c00, 0x3c003c00, 0x3c003c00, 0x3c003c00}; }
+INLINE uint4 ones(bfloat16) { return {0x3f803f80, 0x3f803f80, 0x3f803f80, 0x3f803f80}; }
+INLINE uint4 ones(float32) { return {0x3f800000, 0x3f800000, 0x3f800000, 0x3f800000}; }
+INLINE uint4 ones(float64) { return {0, 0x3ff00000, 0, 0x3ff00000}; }
+
 // The narrowest arithmetic that holds a T.
 template <class T> using Holder = Either<SIZE<T> == 8, double, float>;
 
@@ -107,12 +112,19 @@ template <class T> struct Packed {
     INLINE static Packed load(const char* address) {
         return from([&](int offset) { return read<uint4>(address + offset); });
     }
-    INLINE void store(char* address) const { write(address, bit_cast<uint4>(*this)); }
+
+    template <class F> INLINE void to(F put) const {
+#pragma unroll
+        for (int i = 0; i < 4 * PARTS; i += 4) put(4 * i, uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
+    }
+    INLINE void store(char* address) const {
+        to([&](int offset, uint4 part) { write(address + offset, part); });
+    }
 
     template <class N> INLINE static Packed of(Vector<N, VECTOR> values) {
         Packed packed;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
+        for (int i = 0; i < 4 * PARTS; ++i) {
             if constexpr (SIZE<T> == 2) {
                 packed.words[i] = pack_halves(T(), values.at[2 * i], values.at[2 * i + 1]);
             } else if constexpr (SIZE<T> == 4) {
