@@ -48,9 +48,12 @@ class _Nothing(torch.autograd.Function):
         return tuple(map(torch.empty_like, ctx.saved_tensors))
 
 
+_nothing: Callable[..., Any] = _Nothing.apply
+
+
 class _EmptyLayer(torch.nn.LayerNorm):
     def forward(self, input: torch.Tensor) -> Any:
-        return _Nothing.apply(input, self.weight, self.bias)
+        return _nothing(input, self.weight, self.bias)
 
 
 def ways(shape: tuple[int, ...]) -> list[Way]:
@@ -58,7 +61,8 @@ def ways(shape: tuple[int, ...]) -> list[Way]:
     x, dy, out = torch.randn(shape), torch.randn(shape), torch.empty(shape)
     gamma, beta, leaf = torch.randn(width), torch.randn(width), x.clone().requires_grad_()
     nx, ngamma, nbeta, nout = (np.array(tensor.numpy()) for tensor in (x, gamma, beta, out))
-    ours, theirs, empty = normops.nn.LayerNorm(width), torch.nn.LayerNorm(width), _EmptyLayer(width)
+    layers = normops.nn.LayerNorm, torch.nn.LayerNorm, _EmptyLayer
+    ours, theirs, empty = (layer(shape[-1]) for layer in layers)
 
     def function() -> object:
         return functional.layer_norm(x, width, gamma, beta, EPS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import is_grad_enabled
@@ -21,7 +22,9 @@ def differentiable(kernel: Kernel, problem: Problem, call: Call) -> Kernel:
     if any(map(_may_be_negated, problem.layouts.values())):
         kernel = _refusing_negation(kernel)
     backward = call.op.direction == "backward"
-    record = (_Backward if backward else _Fused if call.op.fused else _Plain).apply
+    record: Callable[..., Any] = (
+        _Backward if backward else _Fused if call.op.fused else _Plain
+    ).apply
 
     def watched(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
         tracked = is_grad_enabled() and (

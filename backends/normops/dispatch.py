@@ -6,9 +6,9 @@ made of the operands' types, shapes, strides and dtypes, and skip what cannot ha
 
 from __future__ import annotations
 
-import math
-import sys
 from collections.abc import Callable, Hashable, Mapping
+from math import inf
+from sys import modules
 from typing import Any
 
 from normops import arguments, frameworks, registry
@@ -34,13 +34,14 @@ def run(
     backend: str | Backend | None,
 ) -> Any:
     """Run `op` on the four operands of `op.slots`."""
-    if type(eps) is not float or not 0.0 <= eps < math.inf:
+    if type(eps) is not float or not 0.0 <= eps < inf:
         eps = arguments.check_eps(eps)
     if type(ndims) is not int:
         ndims = arguments.check_ndims(ndims)
-    torch = sys.modules.get("torch")
+    torch = modules.get("torch")
     if torch is not None and torch.compiler.is_dynamo_compiling():
         return _as_graph_node(op, x, b, c, d, eps, ndims, out, backend)
+    key: Hashable
     try:
         key = (
             op,

@@ -22,9 +22,11 @@ class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on normops' kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return _normalise(
-            _LAYER_NORM, input, self.normalized_shape, self.weight, self.bias, self.eps
-        )
+        try:  # A module's parameters are otherwise found only after a slow, failed look-up.
+            weight, bias = self.__getattr__("weight"), self.__getattr__("bias")
+        except AttributeError:  # They are pruned or parametrized.
+            weight, bias = self.weight, self.bias
+        return _normalise(_LAYER_NORM, input, self.normalized_shape, weight, bias, self.eps)
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -82,7 +84,7 @@ def _runs_torchs_forward(module: torch.nn.Module) -> bool:
 
 
 def _class_for(layer: torch.nn.Module) -> Any:
-    current = type(layer)
+    current: type = type(layer)
     if not parametrize.is_parametrized(layer):
         return _replacement(current)
     # torch made this class for the one layer, and returns to its first base afterwards.

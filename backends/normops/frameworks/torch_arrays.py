@@ -24,7 +24,8 @@ _SMALLEST_POOLED = 1 << 20  # Wrapping pooled memory in a tensor costs a few mic
 
 
 def _signature(tensor: torch.Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu or tensor.device
+    strides = tensor.is_contiguous() or tensor.stride()
+    return tensor.shape, strides, tensor.dtype, tensor.is_cpu or tensor.device
 
 
 class TorchArrays(Framework):
@@ -120,7 +121,8 @@ def is_traced(values: tuple[Any, ...]) -> bool:
         return False
     plain = torch.Tensor.__torch_dispatch__
     stand_ins = any(type(tensor).__torch_dispatch__ is not plain for tensor in tensors)
-    return stand_ins or tensors[0].is_meta or torch.jit.is_tracing()
+    jit: Any = torch.jit
+    return stand_ins or tensors[0].is_meta or bool(jit.is_tracing())
 
 
 def _wrap(array: NDArray[Any]) -> torch.Tensor:
