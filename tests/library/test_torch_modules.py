@@ -1,0 +1,146 @@
+"""normops.nn's layers in place of PyTorch's."""
+
+import copy
+import inspect
+import multiprocessing
+import pickle
+
+import pytest
+from library_cases import run_python
+
+import normops
+
+torch = pytest.importorskip("torch")
+assert_close = torch.testing.assert_close
+both = pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+
+
+def pair(name, *arguments, **options):
+    """Ours and torch's, with the same random parameters."""
+    torch.manual_seed(0)
+    ours, theirs = (getattr(nn, name)(*arguments, **options) for nn in (normops.nn, torch.nn))
+    assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+def test_nn_imports_torch_only_when_used():
+    code = """
+        import sys, normops
+        print("torch" in sys.modules, normops.nn.LayerNorm.__name__, hasattr(normops, "other"))
+    """
+    assert run_python(code) == "False LayerNorm False"
+
+
+@both
+def test_constructor_and_repr_are_torchs(name):
+    ours, theirs = pair(name, 40)
+    assert inspect.signature(type(ours)) == inspect.signature(type(theirs))
+    assert repr(ours) == repr(theirs)
+    assert isinstance(ours, type(theirs))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("LayerNorm", {}),
+        ("LayerNorm", {"bias": False, "eps": 0.5}),
+        ("LayerNorm", {"elementwise_affine": False}),
+        ("RMSNorm", {}),
+        ("RMSNorm", {"elementwise_affine": False, "eps": 1}),
+    ],
+)
+@pytest.mark.parametrize("shape", [40, (3, 40), [2, 3, 40]])
+def test_results_and_gradients_are_torchs(name, options, shape):
+    layers = pair(name, shape, **options)
+    x, dy = torch.randn(2, 3, 40, requires_grad=True), torch.randn(2, 3, 40)
+    ours, theirs = ((f(x), *torch.autograd.grad(f(x), (x, *f.parameters()), dy)) for f in layers)
+    assert_close(ours, theirs)
+
+
+@both
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(torch.float32, 3e-4), (torch.float64, 1e-8), (torch.bfloat16, 3e-4)]
+)
+def test_default_eps_is_torchs(name, dtype, scale):
+    ours, theirs = pair(name, 40, dtype=dtype, elementwise_affine=False)
+    x = torch.randn(3, 40, dtype=dtype) * scale
+    assert_close(ours(x), theirs(x))
+
+
+@both
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("shape", [(3, 39), (40, 3), (40,)])
+def test_a_wrong_shape_raises(name, affine, shape):
+    with pytest.raises(ValueError, match="must"):
+        pair(name, (3, 40), elementwise_affine=affine)[0](torch.ones(shape))
+
+
+@both
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_autocast(name):
+    layers, x = pair(name, 40), torch.randn(3, 40)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(*(layer(x) for layer in layers))
+        ours, theirs = (layer(x @ torch.eye(40)) for layer in layers)
+    assert ours.dtype == torch.bfloat16
+    assert_close(ours, theirs)
+    ours.sum().backward()
+    exact = copy.deepcopy(layers[1]).double()
+    exact(x.bfloat16().double()).sum().backward()
+    assert_close(layers[0].weight.grad, exact.weight.grad.float())
+
+
+@both
+def test_inference_mode_then_training(name):
+    ours, theirs = pair(name, 41)
+    x = torch.randn(3, 41)
+    with torch.inference_mode():
+        for _ in range(3):
+            y = ours(x.clone())
+        assert y.is_inference()
+        assert_close(y, theirs(x))
+    y = ours(x)
+    assert y.requires_grad
+    assert not y.is_inference()
+
+
+@both
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_copies_are_independent(name, clone):
+    layer, x = pair(name, 40)[0], torch.randn(3, 40)
+    expected, twin = layer(x), clone(layer)
+    torch.nn.init.zeros_(layer.weight)
+    assert type(twin) is type(layer)
+    assert torch.equal(twin(x), expected)
+
+
+@both
+def test_pruned_weights_and_functional_call(name):
+    from torch.nn.utils import prune
+
+    layers, x = pair(name, 40), torch.randn(3, 40)
+    other = {"weight": torch.randn(40)}
+    assert_close(*(torch.func.functional_call(layer, other, x) for layer in layers))
+    assert_close(*(prune.l1_unstructured(layer, "weight", 0.5)(x) for layer in layers))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_tensors(layout):
+    layers = pair("LayerNorm", 40)
+    x = torch.nested.nested_tensor([torch.randn(2, 40), torch.randn(5, 40)], layout=layout)
+    assert_close(*(layer(x).unbind() for layer in layers))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:This (DataLoader will create|process)")
+def test_forked_data_loader_workers():
+    layer, x = pair("LayerNorm", 1024)[0].requires_grad_(False), torch.randn(6, 512, 1024)
+    expected = layer(x)  # Starts the threads that a forked child loses.
+    loader = torch.utils.data.DataLoader(
+        x, None, num_workers=2, collate_fn=layer, multiprocessing_context="fork", timeout=60
+    )
+    assert torch.equal(torch.stack(list(loader)), expected)
