@@ -1,0 +1,93 @@
+"""Every job of the project. `nox -l` lists them; arguments after `--` are passed on."""
+
+from __future__ import annotations
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "types", "tests", "cuda"]
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+TORCH = "torch==2.13.0"
+
+
+def install(session: nox.Session, *extras: str, groups: tuple[str, ...] = ()) -> None:
+    """The project with these extras. Its own range for torch is wide; runs here use one release."""
+    pins = [TORCH] if {"torch", "peers"} & set(extras) else []
+    tools = nox.project.dependency_groups(PROJECT, *groups)
+    session.install("--no-compile", "-e", f".[{','.join(extras)}]", *pins, *tools)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Check and time the backends: `normbench run`."""
+    install(session, "torch")
+    session.run("normbench", "run", *session.posargs)
+
+
+@nox.session
+def check(session: nox.Session) -> None:
+    """Grade the backends on hard inputs: `normbench check`."""
+    install(session, "torch")
+    session.run("normbench", "check", *session.posargs)
+
+
+@nox.session
+def peers(session: nox.Session) -> None:
+    """Time the CPU kernels against torch.compile, ONNX Runtime, JAX and OpenVINO."""
+    install(session, "peers")
+    session.run("normbench", "run", "--config", "peers", *session.posargs)
+
+
+@nox.session
+def surface(session: nox.Session) -> None:
+    """Time every operation against the fastest peer on freshly drawn shapes."""
+    install(session, "peers")
+    session.run("python", "benchmarks/surface.py", *session.posargs)
+
+
+@nox.session
+def calibrate(session: nox.Session) -> None:
+    """Measure the timing method itself, and the regression gate."""
+    install(session, "torch")
+    session.run("python", "benchmarks/calibrate.py", *session.posargs)
+    session.run("python", "benchmarks/gate.py")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests that need no CUDA."""
+    install(session, "peers", "cluster", groups=("tests",))
+    parts = ["--ignore=tests/cuda", "--ignore=tests/gpu", "--numprocesses=auto", "--maxprocesses=4"]
+    session.run("pytest", *(session.posargs or parts))
+
+
+@nox.session
+def cuda(session: nox.Session) -> None:
+    """Compile the CUDA kernels, and run them in an emulator. Needs g++, and no GPU."""
+    install(session, "cuda13", groups=("tests",))
+    session.run("pytest", *(session.posargs or ["tests/cuda"]))
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """On a GPU: run its tests and the gpu preset."""
+    install(session, "torch", "cuda13", groups=("tests",))
+    session.run("python", "benchmarks/gpu.py", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code."""
+    session.install(*nox.project.dependency_groups(PROJECT, "lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Run strict mypy on the source."""
+    install(session, "torch", groups=("types",))
+    session.run("mypy")
