@@ -12,7 +12,8 @@ from normbench.records import FAILED, Finding, Row
 
 NOISY = 0.10
 """A row is flagged if its rounds leave the ratio this uncertain."""
-Item, Key = TypeVar("Item"), TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
