@@ -27,7 +27,7 @@ _MOST_LOSSES = 3
 
 @dataclass(frozen=True)
 class _Seat:
-    """The Dask worker that acts for a machine, and its Host. That ends when the future is dropped."""
+    """The Dask worker that acts for a machine, and a future that keeps its Host alive."""
 
     address: str
     host: Any

@@ -9,8 +9,15 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-from pydantic import model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from normbench import corpus
 from normbench.errors import UsageError
@@ -114,11 +121,11 @@ class Settings(Axes):
     kinds: Annotated[Names, AfterValidator(_kinds)] = ()
     strict: bool = False
     input: str = ""
-    eps: float = Field(1e-5, ge=0)
-    seed: int = Field(0, ge=0)
-    timeout: float = Field(60.0, gt=0, le=1e6)
-    budget: float = Field(1.5, gt=0)
-    precision: float = Field(0.02, gt=0, lt=1)
+    eps: float = Field(default=1e-5, ge=0)
+    seed: int = Field(default=0, ge=0)
+    timeout: float = Field(default=60.0, gt=0, le=1e6)
+    budget: float = Field(default=1.5, gt=0)
+    precision: float = Field(default=0.02, gt=0, lt=1)
 
     @property
     def blocks(self) -> list[Axes]:

@@ -13,7 +13,7 @@ from normops.ops import OPS, Array, Problem
 
 
 def copies(source: Array, target: Array) -> list[Callable[[], object]]:
-    """Ways to copy a contiguous NumPy array: through the cache and past it, on one thread and all."""
+    """Ways to copy a contiguous array: through the cache and past it, on one thread and all."""
     problem = Problem.of(OPS["rms_norm", "forward"], frameworks.get("numpy"), {"x": source})
     schedule = planner.schedule(problem)
     variant = replace(schedule.variant, direction="copy")

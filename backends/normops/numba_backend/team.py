@@ -24,7 +24,7 @@ _WORD = ctypes.c_ssize_t
 _SIZE = threads.MAX_THREADS * MAILBOX.itemsize
 # Never freed: a helper may still be looking at its mailbox while Python exits.
 ADDRESS = (python_function("PyMem_RawCalloc", _WORD, _WORD, _WORD)(_SIZE + LINE, 1) + LINE) & -LINE
-_mailboxes = np.frombuffer((ctypes.c_char * _SIZE).from_address(ADDRESS), MAILBOX)
+_mailboxes = np.frombuffer(memoryview((ctypes.c_char * _SIZE).from_address(ADDRESS)), MAILBOX)
 _size = 1
 _growing = threading.RLock()
 _forked = False

@@ -87,9 +87,8 @@ def require_same(old: Environment, new: Environment) -> None:
         hosts = {name: host for name, host in found["hosts"].items() if name in new["hosts"]}
         return {"config": config, "input file": found["input_hash"], "hosts": hosts}
 
+    if strangers := [name for name in new["hosts"] if name not in old["hosts"]]:
+        began = ", ".join(old["hosts"])
+        raise UsageError(f"cannot resume on {strangers[0]}: the run began on the machine {began}")
     for place, before, now in differences(essence(old), essence(new)):
-        if place.removeprefix("hosts.") in new["hosts"]:
-            raise UsageError(
-                f"cannot resume on {place.removeprefix('hosts.')}: the run began on another machine, {', '.join(old['hosts'])}"
-            )
         raise UsageError(f"cannot resume: {place} has changed from {before!r} to {now!r}")

@@ -42,14 +42,14 @@ class Measurement:
         return cls(data["host"], workload, tuple(data["baselines"]), entries, data["copy_seconds"])
 
     def rows(self) -> list[Row]:
-        key = asdict(self.workload) | {"shape": shape_text(self.workload.shape), "host": self.host}
+        key: dict[str, Any] = {**asdict(self.workload), "shape": shape_text(self.workload.shape)}
         timed = {name: e.seconds for name, e in self.entries.items() if e.status == "ok"}
         by_speed = sorted(timed, key=lambda name: typical(timed[name]).value)
         baseline = next((name for name in by_speed if name in self.baselines), "")
         leaders = [name for name in by_speed if ratio(timed[name], timed[by_speed[0]]).low <= 1]
         rows = []
         for name, entry in self.entries.items():
-            row = Row(**key, backend=name, status=entry.status, detail=entry.detail)
+            row = Row(**key, host=self.host, backend=name, status=entry.status, detail=entry.detail)
             row = replace(row, grade=entry.grade, error_units=entry.units)
             if name in timed:
                 place = "" if name not in leaders else "tie" if len(leaders) > 1 else "fastest"

@@ -1,1 +1,1 @@
-"""Runs one backend in a process of its own. `process` is the parent's end, `session` the child's."""
+"""A backend in a process of its own. `process` is the parent's end, `session` the child's."""

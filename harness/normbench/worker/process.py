@@ -90,7 +90,8 @@ class Process(Worker):
 
     def _request(self, request: str, *arguments: Any) -> Any:
         child, expired = self._start(), threading.Event()
-        assert child.stdin and child.stdout
+        assert child.stdin
+        assert child.stdout
         grace = self._description.compile_seconds if self._description else _START_SECONDS
 
         def expire() -> None:

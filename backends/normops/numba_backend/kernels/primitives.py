@@ -41,7 +41,7 @@ class Value(NamedTuple):
 
 
 def primitive(
-    result: Any, implements: object = None, on: Sequence[tuple[Any, ...]] = ()
+    result: Any, implements: Any = None, on: Sequence[tuple[Any, ...]] = ()
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make `emit(builder, *values)` a function that compiled code calls without the builder.
 

@@ -27,7 +27,7 @@ from normops.numba_backend.kernels.primitives import (
     primitive,
     suffix,
 )
-from normops.numba_backend.kernels.vectors import F64, Format, VectorType, below, resize
+from normops.numba_backend.kernels.vectors import Format, VectorType, below, resize
 
 Row = Any
 
@@ -193,7 +193,7 @@ def _read(builder: Any, row: Value, index: Value) -> Any:
 @primitive(types.none, implements=operator.setitem, on=[(RowType, types.Integer, types.Float)])
 def _write(builder: Any, row: Value, index: Value, value: Value) -> None:
     element = STORED[row.type.storage.dtype]
-    assert row.type.storage.private and element in (F64, ir.FloatType())
+    assert row.type.storage.private
     builder.store(resize(builder, value.ir, element), _element(builder, row, index.ir, element))
 
 

@@ -1,0 +1,154 @@
+"""Threads, forks, the disk cache and other CPUs."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import normops
+from normbench.grading import judge
+from normbench.values import cast
+from normops import frameworks
+from normops.numba_backend import bandwidth, planner
+from normops.ops import OPS
+
+RNG = np.random.default_rng(0)
+X, DY = RNG.standard_normal((2, 301, 777), np.float32)
+
+
+@pytest.fixture(autouse=True)
+def _default_threads():
+    yield
+    normops.set_num_threads(None)
+
+
+def python(code, **variables):
+    preamble = "import os, sys, numpy as np, normops; x = np.arange(300_000, dtype='f4').reshape(300, -1)\n"
+    command = [sys.executable, "-c", preamble + code]
+    done = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=280
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_rows_bits_depend_on_neither_batch_nor_threads_nor_address(dtype):
+    x, dy = cast(X + 3 * (np.arange(301) % 3 == 0)[:, None], dtype), cast(DY, dtype)
+
+    def bits(x, dy):
+        return normops.layer_norm(x).tobytes(), normops.layer_norm_backward(dy, x)[0].tobytes()
+
+    alone = tuple(map(b"".join, zip(*map(bits, x, dy), strict=True)))
+    shifted = np.empty(x.size + 1, x.dtype)[1:].reshape(x.shape)
+    shifted[...] = x
+    for threads in (1, 2, 3, 7):
+        normops.set_num_threads(threads)
+        assert bits(x, dy) == bits(shifted, dy) == bits(np.asfortranarray(x), dy) == alone
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=lambda op: f"{op.name}-{op.direction}")
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("float32", 1031), ("bfloat16", 777), ("float32", 64)]
+)
+def test_results_that_bypass_the_cache_are_tight(op, dtype, width, monkeypatch):
+    monkeypatch.setattr(planner, "STREAMING_BYTES", 0)
+    shape = 1, 1, 203, width
+    operands = {
+        name: cast(RNG.normal(size=shape[-1:] if name in ("gamma", "beta") else shape), dtype)
+        for name in op.inputs
+    }
+    results = normops.dispatch.unpack(normops.registry.get("numba").bind(op, operands, 1e-5)())
+    assert judge(op, operands, 1e-5, results).grade == "tight"
+
+
+def test_many_python_threads_get_the_same_bits():
+    def both(scale):
+        return [
+            a.tobytes()
+            for a in (normops.layer_norm(X * scale), *normops.layer_norm_backward(DY, X * scale))
+        ]
+
+    normops.set_num_threads(3)
+    scales = list(range(1, 9)) * 6
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(both, scales)) == list(map(both, scales))
+
+
+def test_it_works_after_a_fork_and_leaves_torchs_threads_alone():
+    pytest.importorskip("torch")
+    code = """
+import torch
+torch.set_num_threads(2)
+t = torch.from_numpy(x)
+before = normops.layer_norm(x), normops.layer_norm(t).numpy(), (t + t).sum()
+if os.fork() == 0:
+    os._exit(int((normops.layer_norm(x) != before[0]).any() or (normops.layer_norm(t).numpy() != before[1]).any()))
+print(os.wait()[1], (before[0] == before[1]).all(), torch.get_num_threads())
+"""
+    assert python(code) == "0 True 2"
+
+
+def test_the_cache_serves_later_processes_but_not_changed_or_damaged_code(tmp_path):
+    shutil.copytree(Path(normops.__file__).parent, tmp_path / "normops")
+    variables = {"PYTHONPATH": str(tmp_path), "NORMOPS_CACHE_DIR": str(tmp_path / "cache")}
+    code = "print(round(float(normops.layer_norm(x)[0, 0]), 2), 'numba' in sys.modules)"
+    assert python(code, **variables) == "-1.73 True"
+    assert python(code, **variables) == "-1.73 False"
+    min((tmp_path / "cache").iterdir(), key=lambda path: path.stat().st_size).write_bytes(b"torn")
+    assert python(code, **variables) == "-1.73 True"
+    helper = tmp_path / "normops/numba_backend/kernels/statistics.py"
+    helper.write_text(helper.read_text().replace("1.0 / sqrt(total)", "2.0 / sqrt(total)"))
+    assert python(code, **variables) == "-3.46 True"
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time():
+    assert (
+        python("print(normops.layer_norm(x).shape)", NORMOPS_CACHE_DIR=os.devnull) == "(300, 1000)"
+    )
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
+@pytest.mark.parametrize(
+    ("cpu", "dtypes"), [("haswell", ["float32", "bfloat16"]), ("x86-64", ["float16"])]
+)
+def test_cpus_without_avx512_or_f16c(cpu, dtypes):
+    code = f"""
+from normbench.testing import assert_correct
+kinds = ["offset", "constant", "outliers", "row-counts", "non-finite", "huge", "tiny"]
+checks = assert_correct("numba", ops="layer_norm", directions="forward", dtypes={dtypes}, kinds=kinds)
+print({{finding.grade for finding in checks.findings}})
+"""
+    assert python(code, NUMBA_CPU_NAME=cpu) == "{'tight'}"
+
+
+def test_a_call_takes_a_few_rows_beyond_its_results():
+    normops.set_num_threads(2)
+    for call, rows in [
+        (lambda: normops.layer_norm(X), 1),
+        (lambda: normops.layer_norm_backward(DY, X), 20),
+    ]:
+        call()
+        normops.pool.release()
+        tracemalloc.start()
+        call()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert X.nbytes <= peak <= X.nbytes + rows * X[0].nbytes
+
+
+def test_every_way_of_copying_copies():
+    target = frameworks.get("numpy").allocator(X.shape, "float32", "cpu")()
+    ways = bandwidth.copies(X, target)
+    assert len(ways) >= 2
+    for copy in ways:
+        target[...] = 0
+        copy()
+        assert np.array_equal(target, X)
