@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import platform
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import numpy as np
 from normops import cupy_backend
 from normops.cupy_backend import calls
 from normops.cupy_backend.planner import Limits
+from normops.dtypes import DTYPES
 from normops.frameworks.numpy_arrays import NumpyArrays
 from normops.interface import Backend
 from normops.ops import Problem
@@ -73,11 +75,11 @@ class Memory(NumpyArrays):
         self.seen = []
 
     def allocator(self, shape, dtype, device):
-        like = super().allocator(shape, dtype, device)()
+        size = math.prod(shape) * DTYPES[dtype].itemsize
 
         def allocate():
-            buffer = np.full(like.nbytes + 256, 0xFF, np.uint8)
-            return np.ndarray(shape, like.dtype, buffer, -buffer.ctypes.data % 256)
+            buffer = np.full(size + 256, 0xFF, np.uint8)
+            return np.ndarray(shape, DTYPES[dtype], buffer, -buffer.ctypes.data % 256)
 
         return allocate
 

@@ -74,7 +74,8 @@ def schedule(problem: Problem, limits: Limits, aligned: bool) -> Schedule:
     careful = quick + _ceil(job.rows * 3 * real, VECTOR_BYTES) * VECTOR_BYTES
     job = replace(job, shares=shares, quick_offset=quick, careful_offset=careful)
     columns = Variant("columns", variant.dtype, variant.parameter_dtype, COLUMN_THREADS)
-    finish = Launch(columns, tiles, COLUMN_THREADS, COLUMN_THREADS * SUMS_BYTES, job)
+    down = min(COLUMN_THREADS, WARP * _ceil(job.rows, 4))
+    finish = Launch(columns, tiles, down, down * SUMS_BYTES, job)
     gather = replace(finish, blocks=tiles * shares, job=replace(job, gathering=True))
     first = Launch(variant, blocks, threads, shared, job)
     launches = (first, finish) if variant.sums else (first, gather, finish)

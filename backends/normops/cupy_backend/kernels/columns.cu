@@ -4,8 +4,6 @@
 // gathers one share of the rows into partial sums, or adds up the shares.
 #include "scratch.cuh"
 
-constexpr int WARPS = THREADS / WARP;
-
 template <class N> using Column = Sums<Sum<N, Real>>;  // dgamma and dbeta.
 
 // The total over the block's warps, which only the first of them gets.
@@ -14,16 +12,17 @@ template <class S> INLINE S among_warps(S sum) {
     __syncthreads();
     if (threadIdx.x < WARP) {
 #pragma unroll 1
-        for (int i = threadIdx.x + WARP; i < THREADS; i += WARP) sum.add(shared<S>(i * sizeof(S)));
+        for (int i = threadIdx.x + WARP; i < blockDim.x; i += WARP) sum.add(shared<S>(i * sizeof(S)));
     }
     return sum;
 }
 
 template <class N> INLINE Column<N> sum_rows(const Job& job, Index column, Index share, Index shares) {
     Column<N> sums;
+    const int warps = blockDim.x / WARP;
     const Ragged<N, 1> at{column, 1, column < job.width};
 #pragma unroll(QUICK<N> ? 4 : 1)
-    for (Index number = share * WARPS + threadIdx.x / WARP; number < job.rows; number += shares * WARPS) {
+    for (Index number = share * warps + threadIdx.x / WARP; number < job.rows; number += shares * warps) {
         const Row row(job, number);
         const N dy = row[DY](at).total(), xhat = lift(saved<N>(job, number))(row[X](at)).total();
         sums.first.add(dy * xhat);
@@ -34,8 +33,9 @@ template <class N> INLINE Column<N> sum_rows(const Job& job, Index column, Index
 
 INLINE Column<Real> sum_shares(const Job& job, Index column) {
     Column<Real> sums;
+    const int warps = blockDim.x / WARP;
 #pragma unroll 4
-    for (Index share = threadIdx.x / WARP; share < job.shares && column < job.width; share += WARPS) {
+    for (Index share = threadIdx.x / WARP; share < job.shares && column < job.width; share += warps) {
         sums.first.add(read<Real>(partial_sum(job, share, 0, column)));
         if (job.centred()) sums.second.add(read<Real>(partial_sum(job, share, 1, column)));
     }
