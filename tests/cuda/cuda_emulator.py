@@ -123,11 +123,14 @@ class Emulated(Backend):
         return run
 
     def launch(self, launch, job, regions, first_block=0):
-        """`regions` are the start, the end and the flags (0 for an input) of each array."""
+        """`regions` are the start, the end and the flags (0 for an input) of each array.
+
+        With None, any address may be used.
+        """
         assert launch.threads <= launch.variant.threads
         assert launch.shared_bytes <= self.limits.shared_bytes
         self.launched.add(launch.variant)
-        table = np.array(regions, np.uint64)
+        table = np.array(regions or [], np.uint64)
         fault = self.library.runtime.launch(
             self.library.entry(launch.variant),
             job,

@@ -15,6 +15,7 @@ BOARD_BYTES = 2 * WARP * SUMS_BYTES
 CALL = struct.Struct("=8Qd")
 """The part of a job that changes from call to call: inputs, outputs, scratch and eps."""
 _PLAN = struct.Struct("=18qd6i")
+JOB_BYTES = CALL.size + _PLAN.size
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Variant:
             "VECTORS": self.vectors,
             "SUMS": self.sums,
             "BOARD_BYTES": BOARD_BYTES,
-            "JOB_BYTES": CALL.size + _PLAN.size,
+            "JOB_BYTES": JOB_BYTES,
         }
         return tuple(f"-D{name}={value}" for name, value in macros.items())
 

@@ -121,6 +121,7 @@ unsigned wait(Wait kind, unsigned value, int distance) {
 
 void check(const char* address, size_t size, size_t alignment, Access access) {
     if (reinterpret_cast<uintptr_t>(address) % alignment) fail("a misaligned access");
+    if (regions.empty()) return;
     for (const Region& region : regions) {
         if (address < region.start || address + size > region.end) continue;
         if (!region.written) {

@@ -1,0 +1,49 @@
+"""The emulator finds the bugs that it is trusted to find."""
+
+import pytest
+from cuda_emulator import Emulated, KernelFault
+from cuda_support import maker, verdict
+
+from normops.ops import OPS
+
+
+def ordinary(direction, *shape):
+    make = maker(OPS["layer_norm", direction], "float32")
+    return make.call(make.ordinary(*shape))
+
+
+@pytest.mark.parametrize(
+    ("edit", "inputs"),
+    [
+        (("team.cuh", "__syncthreads();", ""), ordinary("forward", 2, 2048)),
+        (("block_sums.cuh", "__syncthreads();", ""), ordinary("backward", 64, 64)),
+        (("team.cuh", "board ^= WARP * SLOT;", ""), ordinary("backward", 8, 4096)),
+        (("block_sums.cuh", "Values) { return Values(0);", "Values old) { return old;"), ordinary("backward", 4, 64)),
+    ],
+    ids=["no barrier in a team", "no barrier in a block", "one board", "shared memory not set"],
+)
+def test_races_and_stale_shared_memory_give_wrong_results(build, library, edit, inputs):
+    assert verdict(Emulated(library), inputs).grade == "tight"
+    faulty = build(edit)
+    for seed in range(3):
+        try:
+            assert verdict(Emulated(faulty, seed), inputs).grade == "wrong"
+        except KernelFault as fault:  # Threads that disagree on a sum may part ways.
+            assert "wait for different things" in str(fault) or "barrier" in str(fault)  # noqa: PT017
+
+
+@pytest.mark.parametrize(
+    ("edit", "shape", "fault"),
+    [
+        (("if (j < at.count) write_scalar", "write_scalar"), (1, 37), "out of bounds"),
+        (("if (j < at.count) write_scalar", "write_scalar"), (7, 769), "second write|out of bounds"),
+        (("j < at.count ? read_scalar", "true ? read_scalar"), (1, 37), "out of bounds"),
+        (("if (has(slot)) visit", "if (has(slot + 1)) visit"), (3, 64), "never written"),
+        (("row + unsigned(first * BYTES)", "row + 4 + first * BYTES"), (3, 64), "misaligned"),
+        (("if (team.wanted(failed))", "if (team.member == 0)"), (3, 64), "different things"),
+    ],
+    ids=["tail overrun", "into the next row", "read", "tail dropped", "misaligned", "divergence"],
+)
+def test_bad_accesses_are_faults(build, edit, shape, fault):
+    with pytest.raises(KernelFault, match=fault):
+        verdict(Emulated(build(("rows.cuh", *edit))), ordinary("forward", *shape))
