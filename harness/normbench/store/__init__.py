@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from normbench.errors import UsageError
-from normbench.records import STATUSES, Checks, Difference, Finding, Property, Row
-from normbench.store import environment, tables
+from normbench.records import Checks, Difference, Finding, Property, Row
+from normbench.store import environment, tables, validation
 from normbench.store.environment import Environment
 
 RESULTS, SAMPLES, REPORT = "results.csv", "samples.jsonl", "report.html"
@@ -31,22 +31,20 @@ class Run:
 
 def load(path: Path) -> Run:
     """The run in a folder, given by the folder or by its results.csv."""
+    if not path.exists():
+        raise UsageError(f"there is no folder {path}")
     folder, results = (path.parent, path) if path.is_file() else (path, path / RESULTS)
     found = environment.read(folder)
-    rows = tables.read(Row, results) if found["command"] == "run" else []
-    for line, row in enumerate(rows, 2):
-        if row.status not in STATUSES:
-            raise UsageError(f"{results}, row {line}: {row.status!r} is not a status")
-        times = row.median_us, row.median_low_us, row.median_high_us
-        if row.status == "ok" and not all(t and 0 < t < float("inf") for t in times):
-            raise UsageError(
-                f"{results}, row {line}: an ok row needs times above zero; got {times}"
-            )
+    validation.require_layout(found, folder / environment.FILE)
+    rows = tables.read(Row, results, validation.fault) if found["command"] == "run" else []
     return Run(folder, found, rows, load_checks(folder))
 
 
 def load_checks(folder: Path) -> Checks:
-    present = {part: file for part, file in CHECK_FILES.items() if (folder / file[0]).exists()}
     return Checks(
-        **{part: tables.read(kind, folder / name) for part, (name, kind) in present.items()}
+        **{
+            part: tables.read(kind, folder / name, validation.fault)
+            for part, (name, kind) in CHECK_FILES.items()
+            if (folder / name).exists()
+        }
     )

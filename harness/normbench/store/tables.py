@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ import pydantic
 from normbench.errors import UsageError
 
 Record = TypeVar("Record")
+_SEPARATORS = {";": "semicolons", "\t": "tabs"}
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 
 
@@ -39,31 +41,50 @@ def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(kind)
 
 
-def read(kind: type[Record], path: Path) -> list[Record]:
-    """The records in a file, which a spreadsheet may have saved again."""
+def _frame(path: Path) -> pd.DataFrame:
     try:
-        frame = pd.read_csv(path, dtype=str, na_filter=False, encoding="utf-8-sig", index_col=False)
+        content = path.read_bytes().decode("utf-8-sig")
+        header = content.partition("\n")[0]
+        if "," not in header and (found := [n for c, n in _SEPARATORS.items() if c in header]):
+            raise UsageError(
+                f"{path} is separated by {found[0]}; save it with commas and decimal points"
+            )
+        # With the header as a row like any other, a row with too many cells is an error.
+        cells = pd.read_csv(io.StringIO(content), dtype=str, na_filter=False, header=None)
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path} as comma-separated values: {error}") from None
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        cause = str(error).strip()
+        raise UsageError(f"cannot read {path} as comma-separated values: {cause}") from None
+    frame = cells.iloc[1:].set_axis(list(cells.iloc[0]), axis="columns").fillna("")
+    return frame.loc[:, ~frame.columns.duplicated()]
+
+
+def read(
+    kind: type[Record], path: Path, fault: Callable[[Record], str] = lambda record: ""
+) -> list[Record]:
+    """The records in a file, which a spreadsheet may have saved again. `fault` objects to one."""
+    frame = _frame(path)
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     if missing := [field.name for field in fields if field.name not in frame.columns]:
-        if len(frame.columns) == 1:
-            raise UsageError(
-                f"{path} is not separated by commas; save it with commas and decimal points"
-            )
         raise UsageError(f"{path} lacks the columns {', '.join(missing)}")
+    blank = {field.name: "" for field in fields if field.type == "str"}
     records = []
     for line, cells in enumerate(frame.to_dict("records"), 2):
         given = {str(column): text.removeprefix("'") for column, text in cells.items() if text}
-        blank = {field.name: "" for field in fields if field.type == "str"}
+        if not given:
+            continue
         try:
-            records += [_adapter(kind).validate_python(blank | given)] if given else []
+            records.append(_adapter(kind).validate_python(blank | given))
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             column = str(problem["loc"][0])
-            raise UsageError(
-                f"{path}, row {line}, column {column}: {problem['msg']}; got {given.get(column, '')!r}"
-            ) from None
+            cause = f"{problem['msg']}; got {given.get(column, '')!r}"
+            raise UsageError(f"{path}, row {line}, column {column}: {cause}") from None
+        if cause := fault(records[-1]):
+            raise UsageError(f"{path}, row {line}: {cause}")
     return records
