@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from normbench.grading import GRADES
-from normbench.records import FAILED, Finding, Row
+from normbench.records import FAILED, Finding, Row, Subject
 
 NOISY = 0.10
 """A row is flagged if its rounds leave the ratio this uncertain."""
@@ -24,6 +24,10 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return groups
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def conditions(row: Row) -> str:
     """How a row was timed. Times under different conditions are never ranked together."""
     threads = f", {row.threads} thread{'s' * (row.threads > 1)}" if row.device == "cpu" else ""
@@ -34,6 +38,10 @@ def operation(row: Row) -> str:
     plain = row.layout == "contiguous", row.input == "normal"
     extras = [text for text, usual in zip((row.layout, row.input), plain, strict=True) if not usual]
     return ", ".join([f"{row.op} {row.direction.replace('both', 'forward+backward')}", *extras])
+
+
+def subject(row: Row) -> Subject:
+    return Subject(row.backend, row.device, row.op, row.direction, row.dtype)
 
 
 def is_noisy(row: Row) -> bool:

@@ -170,3 +170,27 @@ def run(
         from normbench.cli import sweeping
 
         raise typer.Exit(sweeping.run(config, options, out, resume, cluster))
+
+
+@app.command()
+def compare(
+    old: Annotated[Path, Argument(metavar="OLD", help="The earlier run's folder.")],
+    new: Annotated[Path, Argument(metavar="NEW", help="The later run's folder.")],
+    fail_above: Annotated[
+        float | None,
+        _option(
+            "--fail-above",
+            "PERCENT",
+            "Exit with 1 if a result is clearly slower by more than this, or is no longer ok, "
+            "or if no cases match.",
+        ),
+    ] = None,
+    markdown: Annotated[
+        bool, Option("--markdown", help="Print Markdown, for a pull request.")
+    ] = False,
+) -> None:
+    """Show what changed between two runs, allowing for the machine's drift."""
+    with _exit_status():
+        from normbench.cli import comparing
+
+        raise typer.Exit(comparing.compare(old, new, fail_above, markdown))

@@ -1,0 +1,163 @@
+"""A comparison of two runs in words and tables."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from normbench.comparison import VERDICTS, Change, Comparison
+from normbench.records import Finding, Row
+from normbench.show.document import Document, Section
+from normbench.show.failures import units_text, who
+from normbench.show.style import COLOURS, duration
+from normbench.summary import conditions, counted, grouped, operation, subject
+
+STYLES = COLOURS | {"slower": "bold red", "faster": "green", "unclear": "yellow"}
+ALL_SHOWN = 60
+"""Of more results than this, only the slower and the faster are listed."""
+_MISSING_SHOWN = 12
+
+
+def document(found: Comparison, percent: float | None) -> Document:
+    sections = [
+        _statuses(found.statuses),
+        _backends(found.changes),
+        *_times(found.changes),
+        _accuracy(found.accuracy),
+        _findings(found.findings),
+        _missing("Only in the old run", found.only_old),
+        _missing("Only in the new run", found.only_new),
+        Section(
+            "Environment",
+            ("fact", "old", "new"),
+            [(fact, old or "none", new or "none") for fact, old, new in found.environment],
+        ),
+    ]
+    present = [section for section in sections if section.rows]
+    return Document(present, list(_notes(found, percent)), _verdict(found, percent))
+
+
+def _setting(row: Row) -> str:
+    return f"{operation(row)}, {row.dtype} ({conditions(row)})"
+
+
+def _case(row: Row) -> str:
+    return f"{row.shape} {_setting(row)}"
+
+
+def _percent(ratio: float) -> str:
+    gain = 100 * (ratio - 1)
+    return f"{round(gain):+}" if gain < 9999.5 else f"+{units_text(gain)}"
+
+
+def _backends(changes: Sequence[Change]) -> Section:
+    rows = []
+    for backend, own in grouped(changes, lambda change: who(subject(change.new))).items():
+        mean = statistics.geometric_mean(change.shift.value for change in own)
+        counts = map([change.verdict for change in own].count, VERDICTS)
+        rows.append((backend, f"{_percent(mean)}%", *map(str, counts)))
+    headers = ("backend", "mean change", *VERDICTS)
+    return Section("Time by backend", headers, rows, range(1, len(headers)))
+
+
+def _times(changes: Sequence[Change]) -> Iterator[Section]:
+    if len(changes) > ALL_SHOWN:
+        moved = [change for change in changes if change.verdict in ("slower", "faster")]
+        changes = sorted(moved, key=lambda change: -change.shift.low)
+    for title, group in grouped(changes, lambda change: _setting(change.new)).items():
+        rows = [
+            (
+                c.new.shape,
+                c.new.backend,
+                *(duration(row.median_us or 0.0) for row in (c.old, c.new)),
+                f"{_percent(c.shift.value)}% ({_percent(c.shift.low)} to {_percent(c.shift.high)})",
+                c.verdict,
+            )
+            for c in group
+        ]
+        yield Section(
+            title, ("shape", "backend", "old", "new", "change", "verdict"), rows, range(2, 5)
+        )
+
+
+def _statuses(pairs: Sequence[tuple[Row, Row]]) -> Section:
+    ordered = sorted(pairs, key=lambda pair: pair[0].status != "ok")
+    rows = []
+    for (backend, was, now), own in grouped(
+        ordered, lambda pair: (who(subject(pair[1])), pair[0].status, pair[1].status)
+    ).items():
+        first = own[0][1]
+        where = _case(first) + f" and {len(own) - 1} more" * (len(own) > 1)
+        rows.append((backend, was, now, ": ".join(filter(None, [where, first.detail[:300]]))))
+    return Section("Status", ("backend", "old", "new", "on"), rows)
+
+
+def _grade(record: Row | Finding) -> str:
+    return f"{record.grade or record.status} {units_text(record.error_units)}".strip()
+
+
+def _accuracy(pairs: Sequence[tuple[Row, Row]]) -> Section:
+    rows = [(new.backend, _grade(old), _grade(new), _case(new)) for old, new in pairs]
+    return Section(
+        "Accuracy: grade and worst error in units", ("backend", "old", "new", "on"), rows
+    )
+
+
+def _findings(pairs: Sequence[tuple[Finding, Finding]]) -> Section:
+    rows = [
+        (who(new), _grade(old), _grade(new), f"{new.kind}: {new.op} {new.direction}, {new.dtype}")
+        for old, new in pairs
+    ]
+    return Section("Checks: grade and worst error in units", ("backend", "old", "new", "on"), rows)
+
+
+def _missing(title: str, rows: Sequence[Row]) -> Section:
+    cases = [
+        (_case(own[0]), ", ".join(row.backend for row in own))
+        for own in grouped(rows, lambda row: row.case).values()
+    ]
+    if len(cases) > _MISSING_SHOWN:
+        cases[_MISSING_SHOWN:] = [(f"and {len(cases) - _MISSING_SHOWN:,} more", "")]
+    return Section(f"{title}: {counted(len(rows), 'result')}", ("case", "backends"), cases)
+
+
+def _notes(found: Comparison, percent: float | None) -> Iterator[str]:
+    changes = found.changes
+    if changes:
+        yield "Change: in time, less the machine's drift. Brackets hold the 95% interval."
+    if len(changes) > ALL_SHOWN:
+        yield f"Of {len(changes):,} results, only the slower and the faster are listed."
+    if elsewhere := sum(not change.same_hardware for change in changes):
+        yield (
+            f"The machines differ in {elsewhere} of {counted(len(changes), 'result')}. Code ranks "
+            "differently on other hardware, so their intervals are wider."
+        )
+    elif any(change.old.host != change.new.host for change in changes):
+        yield "The host names differ, but the hardware is the same."
+    if alone := sum(not change.shift.has_peer for change in changes):
+        yield (
+            f"No unchanged backend could show the drift in {alone} of "
+            f"{counted(len(changes), 'result')}, which leaves the copy. For a surer answer, "
+            "time one in both runs, such as --backend torch."
+        )
+    if percent is not None and (undecided := found.undecided_at(percent)):
+        yield (
+            f"A slowdown of {percent:g}% is neither shown nor ruled out in "
+            f"{counted(len(undecided), 'result')}. Stop other programs, or raise --budget."
+        )
+
+
+def _verdict(found: Comparison, percent: float | None) -> str:
+    verdicts = [change.verdict for change in found.changes]
+    tally = ", ".join(f"{verdicts.count(word):,} {word}" for word in VERDICTS)
+    faults = [f"{counted(len(found.broken), 'result')} no longer ok"] if found.broken else []
+    if not found.changes:
+        faults.append("no cases match" + " that both runs timed" * bool(found.statuses))
+    elif percent is not None and (slower := found.slower_than(percent)):
+        faults.append(f"{counted(len(slower), 'result')} slower by more than {percent:g}%")
+    if percent is None:
+        sentence = "; ".join([tally] * bool(verdicts) + faults)
+        return f"{sentence[0].upper()}{sentence[1:]}."
+    if found.fails(percent):
+        return f"FAIL: {'; '.join(faults)}." + f" In all: {tally}." * bool(verdicts)
+    return f"Pass: nothing is clearly slower by more than {percent:g}%. In all: {tally}."
