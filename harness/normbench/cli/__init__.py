@@ -194,3 +194,25 @@ def compare(
         from normbench.cli import comparing
 
         raise typer.Exit(comparing.compare(old, new, fail_above, markdown))
+
+
+@app.command()
+def report(
+    folders: Annotated[
+        list[Path], Argument(metavar="DIR...", help="Folders of runs or checks to show together.")
+    ],
+    out: Annotated[
+        Path | None,
+        _option(
+            "--out",
+            "FILE",
+            "An .html file, or .svg or .png for the bandwidth plot alone. Default: report.html "
+            "in DIR, or here for several; a number is added if that name is taken.",
+        ),
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page with the verdict, plots and checks."""
+    with _exit_status():
+        from normbench.cli import reporting
+
+        reporting.write(folders, out)
