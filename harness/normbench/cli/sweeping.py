@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from normbench import config, plan, store, workloads
+from normbench import config, plan, report, store, workloads
+from normbench.cli.reporting import print_path
 from normbench.cli.shared import examine, job_for
 from normbench.cluster import Cluster
 from normbench.config import Settings
@@ -101,6 +102,8 @@ def _conclude(settings: Settings, checks: Checks, rows: Sequence[Row], writer: W
     print_timings(screen, rows)
     print_summary(screen, rows)
     screen.print(text(f"Results: {writer.folder / store.RESULTS}"), soft_wrap=True)
+    writer.replace(store.REPORT, report.page([store.load(writer.folder)]))
+    print_path(writer.folder / store.REPORT)
     if failed or any(row.status in FAILED for row in rows):
         return 1
     if not any(row.status == "ok" for row in rows):
