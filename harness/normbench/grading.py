@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import ml_dtypes
 import numpy as np
 
-from normbench.oracle import Expected, as_rows, expect, tight_units
+from normbench.oracle import Expected, as_rows, expect
 from normops.ops import Array, Op
 
 GRADES = ("tight", "stable", "wrong")
@@ -111,20 +111,27 @@ def _grade(got: Array, expected: Expected, dtype: Array, shape: tuple[int, ...])
         return Verdict()
     error = got - expected.value
     error = np.abs(error if expected.remainder is None else error - expected.remainder)
-    units = error / expected.unit
-    if not (units.max() < math.inf and np.abs(expected.value).max() <= ml_dtypes.finfo(dtype).max):
+    if not (error.max() < math.inf and np.abs(expected.value).max() <= ml_dtypes.finfo(dtype).max):
         error = _special_errors(got, expected.value, error, dtype)
-        units = np.where((error == 0) | (error == math.inf), error, error / expected.unit)
-    grade, excess = "tight", units / tight_units(dtype)
+    grade, excess = "tight", _over(error, expected.tight)
     if excess.max() > 1:
-        beyond = np.where(excess > 1, np.nan_to_num(error / expected.stable, nan=math.inf), 0)
+        beyond = np.where(excess > 1, _over(error, expected.stable), 0)
         grade, excess = ("wrong", beyond) if beyond.max() > 1 else ("stable", excess)
     at = int(excess.argmax())
     index = np.unravel_index(expected.rows.start * got.shape[1] + at, shape)
     worst = Element(
         expected.output, tuple(map(int, index)), float(got.flat[at]), float(expected.value.flat[at])
     )
-    return Verdict(grade, float(units.max()), worst, severity=float(excess.flat[at]))
+    units = float(_over(error, expected.unit).max())
+    return Verdict(grade, units, worst, severity=float(excess.flat[at]))
+
+
+def _over(error: Array, bound: Array) -> Array:
+    """error / bound. No error is within any bound, and a bound that is NaN admits nothing else."""
+    ratio = error / bound
+    if np.isnan(ratio.max()):
+        return np.where(np.isnan(ratio), np.where(error == 0, 0, math.inf), ratio)
+    return ratio
 
 
 def _special_errors(got: Array, value: Array, error: Array, dtype: Array) -> Array:

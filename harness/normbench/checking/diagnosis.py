@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import ml_dtypes
 import numpy as np
 
 from normbench.checking.trial import Trial
 from normbench.corpus import KINDS
+from normbench.grading import Element
 from normbench.inputs import Inputs
 from normbench.oracle import as_rows, rounded_sum
-from normops.dtypes import DTYPES
+from normops.dtypes import DTYPES, accumulator
 from normops.ops import Array
 
 _MOST_ELEMENTS = 1 << 18
+_ABOUT_THE_FORMULA = ("examples", "ordinary", "eps", "parameters")
 
 
 def likely_cause(kind: str, trial: Trial) -> str:
@@ -22,53 +25,95 @@ def likely_cause(kind: str, trial: Trial) -> str:
     if trial.symptom in KINDS:
         return KINDS[trial.symptom].hint
     if trial.symptom == "malformed":
-        return "Return new arrays of the kind you were given, with x's shape and dtype."
-    if trial.evidence and trial.evidence[1][0].size <= _MOST_ELEMENTS:
+        return (
+            "Return new arrays of the kind you were given, with x's shape and dtype "
+            "(gamma's for dgamma and dbeta)."
+        )
+    if trial.status == "crashed" and kind in ("examples", "ordinary", "input"):
+        return "It fails before it returns a result. With --in-process a debugger can stop there."
+    seen, hint = "", KINDS[kind].hint if kind in KINDS else ""
+    if trial.evidence and (worst := trial.verdict.worst):
         step, results = trial.evidence
-        if cause := _recognise(step, results[0], trial):
-            return cause
-    return (
-        KINDS[kind].hint if kind in KINDS else "No usual mistake explains it. Run the full check."
-    )
+        seen = _recognise(step, results[step.op.outputs.index(worst.output)], worst)
+    if seen and hint and kind not in _ABOUT_THE_FORMULA:
+        return f"{seen} The usual cause on this kind: {hint}"
+    return seen or hint or "No usual mistake explains it. Run the full check."
 
 
 @np.errstate(all="ignore")
-def _recognise(step: Inputs, first: Array, trial: Trial) -> str:
-    got, worst = as_rows(first).astype(np.float64), trial.verdict.worst
-    if worst is None or worst.output != step.op.outputs[0]:
+def _recognise(step: Inputs, result: Array, worst: Element) -> str:
+    if worst.output == "sum":
+        return "The second result is not x + residual, rounded once to x's dtype."
+    if step.arrays["x"].size > _MOST_ELEMENTS:
         return ""
+    got, miss = as_rows(result).astype(np.float64), abs(worst.got - worst.expected)
     if not got.any():
-        return "The result is all zeros: nothing was computed, or nothing was stored."
-    if step.op.direction == "backward":
+        return f"{worst.output} is all zeros."
+    if not np.isfinite(miss) or not _is_moderate(step.arrays["x"]):
         return ""
-    miss = abs(worst.got - worst.expected)
-    if np.isfinite(miss):
-        for cause, mistaken in _mistakes(step):
-            if np.abs(got - mistaken).max() <= miss / 10:
-                return cause
-        for name in ("bfloat16", "float16", "float32"):
-            narrow, rounded = DTYPES[name], got.astype(DTYPES[name])
-            if (
-                narrow.itemsize < first.itemsize
-                and len(set(got.flat)) > 4
-                and (rounded == got).all()
-            ):
-                return f"The result has the precision of {name}, not of {first.dtype}."
+    mistakes = _mistakes(step) if worst.output == "y" else _gradient_mistakes(step, worst.output)
+    rounding = float(ml_dtypes.finfo(result.dtype).eps) / 2 * np.abs(got)
+    gaps = {cause: (np.abs(got - mistaken) - rounding).max() for cause, mistaken in mistakes}
+    if close := [cause for cause, gap in gaps.items() if gap <= miss / 10]:
+        return min(close, key=lambda cause: max(gaps[cause], miss / 1000))
+    for name in ("bfloat16", "float16", "float32") if len(np.unique(got)) > 4 else ():
+        if DTYPES[name].itemsize < result.itemsize and (got.astype(DTYPES[name]) == got).all():
+            return f"{worst.output} has the precision of {name}, not of {result.dtype}."
     return ""
 
 
+def _is_moderate(x: Array) -> bool:
+    """Whether the squares stay in range. If not, a right formula can look like a wrong one."""
+    limits = np.finfo(DTYPES[accumulator(x.dtype.name)])
+    square = np.square(x.astype(np.float64)).max(initial=0)
+    return bool(float(limits.smallest_normal) < square < float(limits.max) / x.shape[-1])
+
+
+def _moments(x: Array, centred: bool) -> tuple[Array, Array]:
+    deviation = x - centred * x.mean(1, keepdims=True)
+    return deviation, (deviation**2).mean(1, keepdims=True)
+
+
+def _gradient_mistakes(step: Inputs, output: str) -> Iterator[tuple[str, Array]]:
+    """What each of the usual wrong formulas gives for one gradient."""
+    arrays = {name: as_rows(array).astype(np.float64) for name, array in step.arrays.items()}
+    dy, centred, dresidual = arrays["dy"], step.op.centred, arrays.get("dresidual", 0)
+    deviation, variance = _moments(arrays["x"], centred)
+    rstd, g = 1 / np.sqrt(variance + step.eps), dy * arrays.get("gamma", 1)
+    xhat = deviation * rstd
+
+    def dx(g: Array, of_mean: bool = centred, of_variance: bool = True) -> Array:
+        inner = g - of_mean * g.mean(1, keepdims=True)
+        return rstd * (inner - of_variance * xhat * (g * xhat).mean(1, keepdims=True))
+
+    if output == "dx":
+        yield "dresidual is not added to dx.", dx(g)
+        yield "dresidual is added to dy. Add it to dx, last.", dx(g + dresidual)
+        for cause, mistaken in [
+            ("dy is not multiplied by gamma.", dx(dy)),
+            (
+                "The term mean(g) is missing." if centred else "RMSNorm has no term mean(g).",
+                dx(g, not centred),
+            ),
+            ("The term xhat * mean(g * xhat) is missing.", dx(g, of_variance=False)),
+            ("The mean and the variance are treated as constants.", g * rstd),
+            ("The factor rstd is missing.", dx(g) / rstd),
+        ]:
+            yield cause, mistaken + dresidual
+        return
+    factor = xhat if output == "dgamma" else 1
+    yield f"{output} is a mean over the rows. It must be their sum.", (dy * factor).mean(0)
+    yield f"{output} sums dy * gamma, where it needs dy.", (g * factor).sum(0)
+    yield "dgamma and dbeta are swapped.", (dy if output == "dgamma" else dy * xhat).sum(0)
+
+
 def _mistakes(step: Inputs) -> Iterator[tuple[str, Array]]:
-    """What each of the usual wrong formulas gives."""
+    """What each of the usual wrong formulas gives for y."""
     arrays, op, eps = step.arrays, step.op, step.eps
     source = rounded_sum(arrays["x"], arrays["residual"]) if op.fused else arrays["x"]
     x = as_rows(source).astype(np.float64)
     gamma, beta = (np.asarray(arrays.get(n, n == "gamma"), np.float64) for n in ("gamma", "beta"))
-
-    def parts(centred: bool) -> tuple[Array, Array]:
-        deviation = x - centred * x.mean(1, keepdims=True)
-        return deviation, (deviation**2).mean(1, keepdims=True)
-
-    (deviation, variance), width = parts(op.centred), x.shape[1]
+    (deviation, variance), width = _moments(x, op.centred), x.shape[1]
     xhat = deviation / np.sqrt(variance + eps)
     yield "The result is x itself.", x
     yield "gamma is not applied.", xhat + beta
@@ -91,7 +136,7 @@ def _mistakes(step: Inputs) -> Iterator[tuple[str, Array]]:
         ("The square root is missing.", variance + eps),
     ]:
         yield cause, gamma * deviation / spread + beta
-    other, square = parts(not op.centred)
+    other, square = _moments(x, not op.centred)
     cause = (
         "The mean is not subtracted." if op.centred else "The mean is subtracted. RMSNorm keeps it."
     )

@@ -23,7 +23,11 @@ def check(options: Mapping[str, Any], out: Path | None, in_process: bool) -> int
     settings, screen = Settings().overridden(options), console()
     if len(settings.threads) > 1:
         raise UsageError("check takes one --threads")
+    if settings.input and settings.kinds:
+        raise UsageError("--input is checked in place of the kinds; leave out --kind")
     job = job_for(settings, in_process)
+    if job.given and not job.given.replay and not job.given.arrays["x"].size:
+        raise UsageError(f"{job.given.name} holds no values to check")
     with claim("check", out) as writer, contextlib.closing(Local(job)) as venue:
         plan.require(settings.backends, settings, venue.surveys)
         blocks = plan.blocks(settings, venue.surveys, job.given, timing=False)

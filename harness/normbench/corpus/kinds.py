@@ -12,7 +12,7 @@ import numpy as np
 
 from normbench import values
 from normbench.inputs import Inputs, Placed, shape_text
-from normops.dtypes import DTYPES
+from normops.dtypes import DTYPES, accumulator
 from normops.ops import Array, Op
 
 
@@ -48,6 +48,17 @@ class Maker:
     def normal(self, *shape: int) -> Array:
         return self.rng.standard_normal(shape)
 
+    def varied(self, *shape: int) -> Array:
+        """Normal values, but no narrow row is nearly constant by chance."""
+        x = self.normal(*shape)
+        x[..., 0] += np.sign(x[..., 0] - x[..., -1])
+        return x
+
+    def master(self, width: int) -> Placed:
+        """A gamma in float32 or better, as mixed-precision training keeps it."""
+        gamma = 1 + self.normal(width) / 2
+        return Placed.of(values.cast(gamma, accumulator(self.dtype)))
+
     def cast(self, array: Array) -> Array:
         return values.cast(array, self.dtype)
 
@@ -71,7 +82,7 @@ class Maker:
         return Inputs.of(self.op, operands | given, self.eps if eps is None else eps)
 
     def ordinary(self, *shape: int) -> dict[str, Array]:
-        x = self.cast(self.normal(*shape) + self.normal(*shape[:-1], 1) / 2)
+        x = self.cast(self.varied(*shape) + self.normal(*shape[:-1], 1) / 2)
         return {"x": x, **values.companions(self.op, shape, self.dtype, self.rng)}
 
     def case(self, name: str, *steps: Inputs, **options: Any) -> Case:

@@ -90,7 +90,8 @@ def accumulator(make: Maker) -> Iterator[Case]:
 def eps(make: Maker) -> Iterator[Case]:
     """eps is ignored, fixed, added outside the root, or rounded away in 16 bits."""
     yield make.of("1e-3 and -1e-3", [1e-3, -1e-3], 1e-5)
-    yield make.of("zeros", np.zeros((2, 64)), 1e-12, dy=make.normal(1, 2, 64) / 1024)
+    wide = {"gamma": make.master(64)} if make.backward else {}
+    yield make.of("zeros", np.zeros((2, 64)), 1e-12, dy=make.normal(1, 2, 64) / 1024, **wide)
     for value in (1e-8, 1e-6, 1e-3, 0.5, 10.0):
         x, dy = math.sqrt(value) * make.normal(3, 96), make.normal(1, 3, 96) / 8
         yield make.of("a variance near eps", x, value, dy=dy)
@@ -144,11 +145,29 @@ def residual(make: Maker) -> Iterator[Case]:
 
 @KINDS.core
 def gradient_sums(make: Maker) -> Iterator[Case]:
-    """dgamma or dbeta drops the last block of rows, or is summed in 16 bits."""
+    """dgamma or dbeta drops the last block of rows, or is summed in too narrow a type."""
     if make.backward:
         for rows in (33, 257, 1025):
-            yield make.of("dy = 1", make.normal(rows, 40), dy=np.ones((1, rows, 40)))
-        yield make.of("dy near 1", make.normal(30_000, 16), dy=1 + make.normal(1, 30_000, 16) / 4)
+            dy = np.zeros((1, rows, 40))
+            dy[0, [0, rows // 2, -1]] = 1
+            yield make.of("dy = 1 in three rows", make.normal(rows, 40), dy=dy)
+        if not make.half:
+            yield from _long_sums(make)
+
+
+def _long_sums(make: Maker, **given: Placed) -> Iterator[Case]:
+    yield make.of("dy = 1", make.normal(1025, 16), dy=np.ones((1, 1025, 16)), **given)
+    dy = 1 + make.normal(1, 20_000, 16) / 4
+    yield make.of("dy near 1", make.normal(20_000, 16), dy=dy, **given)
+
+
+@KINDS.extreme
+def narrow_gradients(make: Maker) -> Iterator[Case]:
+    """dgamma and dbeta are summed in 16 bits, or rstd is saved in them. Use float32."""
+    if make.backward and make.half:
+        yield from _long_sums(make)
+        yield from _long_sums(make, gamma=make.master(16))
+        yield make.of("zeros", np.zeros((2, 64)), 1e-12, dy=make.normal(1, 2, 64) / 1024)
 
 
 @KINDS.extreme

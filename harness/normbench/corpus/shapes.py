@@ -17,6 +17,20 @@ KINDS = Kinds()
 @KINDS.core
 def width_one(make: Maker) -> Iterator[Case]:
     """A lone value is its own mean, so xhat is exactly zero. x * rstd - mean * rstd is not."""
+    if make.backward and make.op.centred:
+        yield make.of("zeros", np.zeros((2, 3, 1)))
+    else:
+        yield from _lone_values(make)
+
+
+@KINDS.extreme
+def lone_gradient(make: Maker) -> Iterator[Case]:
+    """At width 1 dgamma is exactly zero. Summing dy * (x * rstd - mean * rstd) does not give it."""
+    if make.backward and make.op.centred:
+        yield from _lone_values(make)
+
+
+def _lone_values(make: Maker) -> Iterator[Case]:
     yield make.sized("width 1", 2, 3, 1)
     yield make.of("a large value", 1e3 if make.half else 1e6, beta=[3])
     yield make.of("large values", make.rng.uniform(1e2, 1e3, (9, 1)))
@@ -28,7 +42,7 @@ def widths(make: Maker) -> Iterator[Case]:
     yield make.of("11, 12, 13", [11, 12, 13])
     boundaries = [2**power + step for power in range(5, 14) for step in (-1, 0, 1)]
     for width in sorted([*range(2, 21), 24, 48, 96, 100, 384, 769, 1000, 1536, 5120, *boundaries]):
-        yield make.of(f"width {width}", make.normal(7 if width < 1000 else 3, width) + 2)
+        yield make.of(f"width {width}", make.varied(7 if width < 1000 else 3, width) + 2)
 
 
 @KINDS.core
@@ -49,8 +63,11 @@ def row_counts(make: Maker) -> Iterator[Case]:
 @KINDS.core
 def many_rows(make: Maker) -> Iterator[Case]:
     """A grid dimension or a 16-bit row index stops at 65,535."""
-    yield make.sized("65,537 rows", 1, 65_537, 4)
-    yield make.sized("a batch of 66,000", 66_000, 1, 3)
+    for name, shape in [("65,537 rows", (1, 65_537, 4)), ("a batch of 66,000", (66_000, 1, 3))]:
+        operands = make.ordinary(*shape)
+        if make.backward:  # The rows past the limit then stand out in dgamma and dbeta.
+            operands["dy"].reshape(-1, shape[-1])[:65_535] /= 1024
+        yield make.case(name, make.call(operands))
 
 
 @KINDS.core
@@ -105,7 +122,7 @@ def alignment(make: Maker) -> Iterator[Case]:
 @KINDS.extreme
 def very_wide(make: Maker) -> Iterator[Case]:
     """A long plain sum drifts, or the row exceeds a fixed limit."""
-    for width in (32_768, 65_537, 1_000_003):
+    for width in (32_768, 65_537, 1_000_003 if make.dtype == "float32" else 150_001):
         yield make.of(f"width {width}", make.normal(2 if width < 1e5 else 1, width) + 3)
     if make.dtype == "float32" and not make.backward and not make.op.fused:
         yield make.of("width 1e7", make.normal(10**7) + 3, gamma=None, beta=None)

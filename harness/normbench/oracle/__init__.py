@@ -28,11 +28,12 @@ class Expected:
     remainder: Array
     """What the float64 `value` leaves over, or None."""
     unit: Array
+    tight: Array
     stable: Array
     """The largest error that an honest kernel makes."""
 
 
-def tight_units(dtype: Array) -> int:
+def _tight_units(dtype: Array) -> int:
     """The most units of error that the grade `tight` allows."""
     return 1 if dtype.itemsize == 2 else 4
 
@@ -52,7 +53,7 @@ def expect(op: Op, operands: Mapping[str, Array], eps: float) -> Iterator[Expect
         parts = (a[rows].astype(np.float64) for a in arrays.values() for rows in blocks)
         system = system_for(parts, eps)
     formulas = _forward if op.direction == "forward" else _backward
-    return formulas(op, arrays, blocks, _Rows(system, op.centred, arrays["x"], eps))
+    return formulas(op, arrays, blocks, _Rows(system, op, arrays, eps))
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,16 @@ class _Standardised:
 class _Rows:
     """Arithmetic along the rows of one call."""
 
-    def __init__(self, system: Number, centred: bool, x: Array, eps: float) -> None:
-        self.lift, self.centred, self.eps = system.of, centred, system.of(eps)
+    def __init__(self, system: Number, op: Op, arrays: Mapping[str, Array], eps: float) -> None:
+        x = arrays["x"]
+        self.lift, self.centred, self.eps = system.of, op.centred, system.of(eps)
         self.one, root = system.of(1.0), system.of(float(x.shape[1])).inverse_root()
         self.per_element = root * root
         self.precision = float(np.finfo(np.float64 if x.dtype == np.float64 else np.float32).eps)
         self.slack = (8 + 2 * math.sqrt(x.shape[1])) * self.precision
+        narrow = op.direction == "backward" and x.itemsize == arrays.get("gamma", x).itemsize == 2
+        self.saving = float(ml_dtypes.finfo(x.dtype).eps) / 2 if narrow else 0.0
+        """What it costs to save the mean for backward in the 16 bits of all the operands."""
 
     def mean(self, values: Number) -> Number:
         return values.sum(1) * self.per_element
@@ -95,7 +100,7 @@ class _Rows:
         xhat, drift = x * rstd, 0.0
         if self.centred:
             most = 0.25 * np.maximum(xhat.times_roughly(self.one), 1)
-            drift = np.minimum(self.slack * mean.times_roughly(rstd), most)
+            drift = np.minimum((self.slack + self.saving) * mean.times_roughly(rstd), most)
         return _Standardised(xhat, rstd, self.root(variance) * rstd, drift)
 
     def graded(
@@ -105,7 +110,7 @@ class _Rows:
         scale = np.fmax(scale, float(limits.smallest_normal))
         unit = float(limits.eps) * scale
         stable = 2 * unit + self.slack * scale + drift
-        return Expected(output, rows, *value.floats(), unit, stable)
+        return Expected(output, rows, *value.floats(), unit, _tight_units(dtype) * unit, stable)
 
 
 def _size(factor: Number, values: Number, rms: Number) -> Array:
@@ -123,8 +128,8 @@ def _forward(
         x = arrays["x"][rows]
         if op.fused:
             x = rounded_sum(x, arrays["residual"][rows])
-            exact = x.astype(np.float64)
-            yield Expected("sum", rows, exact, None, np.zeros(x.shape), np.zeros(x.shape))
+            zero = np.zeros(x.shape)
+            yield Expected("sum", rows, x.astype(np.float64), None, zero, zero, zero)
         row = along.standardise(x)
         scale = _size(gamma, row.xhat, row.rms) + beta_size
         yield along.graded("y", rows, gamma * row.xhat + beta, scale, gamma_size * row.drift, dtype)
@@ -181,6 +186,8 @@ class _Column:
         own = float(limits.eps) * np.fmax(np.abs(value), float(limits.smallest_normal))
         tight = own + 4 * precision * np.nan_to_num(self.size, posinf=np.inf)
         slack = self.along.slack + 2 * math.sqrt(len(self.x)) * precision
-        rounded_terms = 2 * float(ml_dtypes.finfo(self.x.dtype).eps) * np.sqrt(self.squares)
-        stable = 2 * own + slack * self.size + rounded_terms + self.drift
-        return Expected(output, slice(0, 1), value, remainder, tight / tight_units(dtype), stable)
+        # Terms and sums may pass through x's 16 bits, until that swamps a sum of random signs.
+        narrow = 3 * float(ml_dtypes.finfo(self.x.dtype).eps) * self.size
+        stable = 2 * own + slack * self.size + np.fmin(narrow, np.sqrt(self.squares)) + self.drift
+        unit = np.fmax(tight / _tight_units(dtype), math.ulp(0))
+        return Expected(output, slice(0, 1), value, remainder, unit, tight, stable)
