@@ -45,6 +45,8 @@ def peers(session: nox.Session) -> None:
 def surface(session: nox.Session) -> None:
     """Time every operation against the fastest peer on freshly drawn shapes."""
     install(session, "peers")
+    session.run("python", "benchmarks/ways_in.py")
+    session.run("python", "benchmarks/costs.py")
     session.run("python", "benchmarks/surface.py", *session.posargs)
 
 

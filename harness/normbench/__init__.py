@@ -1,1 +1,3 @@
 """Cross-validates and benchmarks normalization kernels. See `normbench --help`."""
+
+__version__ = "0.1.0"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import datetime
-import importlib.metadata
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from normbench import __version__
 from normbench.errors import UsageError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def record(command: str, job: Job, surveys: Sequence[Survey]) -> Environment:
     }
     found = {
         "format_version": FORMAT_VERSION,
-        "normbench": importlib.metadata.version("normbench"),
+        "normbench": __version__,
         "command": command,
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "seed": job.settings.seed,

@@ -1,0 +1,139 @@
+"""Times the Numba kernels against the fastest right peer, on shapes drawn from a seed.
+
+Every operation, direction, dtype and thread count gets cases from some of the regions
+below, and float32 LayerNorm forward gets all of them. Other options go to `normbench run`.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from normbench import config, store
+from normbench.show.style import console, table
+from normbench.summary import grouped
+from normops.dtypes import DTYPES
+from normops.ops import OPS
+
+KB, MB = 1e3, 1e6
+USUAL = 256, 8192
+REGIONS = {  # The range of x's size in bytes, that of its width, and other axes.
+    "one row": ((1, 1), USUAL, {}),
+    "small": ((32 * KB, 1 * MB), USUAL, {}),
+    "medium": ((1 * MB, 8 * MB), USUAL, {}),
+    "large": ((8 * MB, 64 * MB), USUAL, {}),
+    "huge": ((100 * MB, 250 * MB), USUAL, {}),
+    "narrow": ((1 * MB, 32 * MB), (3, 64), {}),
+    "prime": ((1 * MB, 32 * MB), (65, 5000), {}),
+    "wide": ((2 * MB, 32 * MB), (100_000, 1_000_000), {}),
+    "sliced": ((256 * KB, 32 * MB), USUAL, {"layouts": "sliced"}),
+    "transposed": ((256 * KB, 32 * MB), USUAL, {"layouts": "transposed"}),
+    "outliers": ((256 * KB, 32 * MB), USUAL, {"inputs": "outliers"}),
+    "padded": ((2 * MB, 32 * MB), (256, 2048), {"inputs": "padded"}),
+}
+HEADLINE = "layer_norm", "forward", "float32"
+
+
+def draw(rng, region, op, direction, dtype, threads):
+    def between(low, high):
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    sizes, widths, axes = REGIONS[region]
+    width = between(*widths)
+    if region == "prime":
+        width = next(n for n in itertools.count(width) if all(n % d for d in range(2, n)))
+    elif widths[0] >= 256 and rng.random() < 0.75:
+        width = 64 * round(width / 64)
+    rows = max(1, round(between(*sizes) / (width * DTYPES[dtype].itemsize)))
+    case = {"ops": op, "directions": direction, "dtypes": dtype, "threads": threads, **axes}
+    lines = [f"{key} = {json.dumps(value)}" for key, value in case.items()]
+    return "\n".join(["[[sweep]]", *lines, f'shapes = {{ "{region}" = [1, {rows}, {width}] }}'])
+
+
+def config_text(seed, each):
+    rng, peers = random.Random(seed), config.load("peers")
+    kernels = [(*op, dtype, threads) for op in OPS for dtype in DTYPES for threads in (1, 2)]
+    rng.shuffle(kernels)
+    regions = itertools.cycle(REGIONS)
+    blocks = [
+        draw(rng, region, *kernel)
+        for kernel in kernels
+        for region in (REGIONS if kernel[:3] == HEADLINE else itertools.islice(regions, each))
+    ]
+    top = {
+        "backends": peers.backends,
+        "baseline": peers.baseline,
+        "devices": "cpu",
+        "seed": seed,
+        "budget": 0.8,
+    }
+    return "\n".join([*(f"{key} = {json.dumps(value)}" for key, value in top.items()), *blocks])
+
+
+def summarise(rows):
+    ours = [row for row in rows if row.backend == "numba" and row.speedup]
+    rival = {row.case: row for row in rows if row.backend == row.baseline}
+    groups = {
+        "all": ours,
+        "float32 LayerNorm forward": [r for r in ours if (r.op, r.direction, r.dtype) == HEADLINE],
+    }
+    for column in ("direction", "op", "dtype", "threads", "name"):
+        for value, group in sorted(grouped(ours, lambda r, c=column: getattr(r, c)).items()):
+            groups[f"{value} {column}" if column == "threads" else value] = group
+    found = table("cases", "count", "speed-up", "lowest", "of copy, from 8 MB", right=range(1, 5))
+    for name, group in groups.items():
+        gains = [row.speedup for row in group]
+        shares = [row.copy_share for row in group if is_large(row)]
+        share = f"{statistics.geometric_mean(shares):.0%}" if shares else ""
+        mean = statistics.geometric_mean(gains)
+        found.add_row(name, str(len(group)), f"{mean:.2f}x", f"{min(gains):.2f}x", share)
+    console().print(found)
+    misses = table("case", "shape", "rival", "speed-up", "of copy", right=range(3, 5))
+    for row in ours:
+        behind = row.speedup < 1.2 and rival[row.case].copy_share < 0.8
+        if behind or (
+            is_large(row) and row.copy_share < (0.9 if row.direction == "forward" else 0.8)
+        ):
+            case = f"{row.op} {row.direction} {row.dtype}, {row.threads}t, {row.name}"
+            misses.add_row(
+                case, row.shape, row.baseline, f"{row.speedup:.2f}x", f"{row.copy_share:.0%}"
+            )
+    console().print(
+        "\nUnder 1.2x, or from 8 MB under 90% of the copy limit (backward: 80%)", misses
+    )
+
+
+def is_large(row):
+    return math.prod(map(int, row.shape.split("x"))) * DTYPES[row.dtype].itemsize >= 8 * MB
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--each", type=int, default=2, help="regions for each kernel")
+    parser.add_argument("--out", type=Path, default=time.strftime("results/surface-%Y%m%d-%H%M%S"))
+    parser.add_argument("--show", action="store_true", help="only sum up the run in --out")
+    options, others = parser.parse_known_args()
+    status = 0
+    if not options.show:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "surface.toml")
+            path.write_text(config_text(options.seed, options.each))
+            command = ["normbench", "run", f"--config={path}", f"--out={options.out}", *others]
+            status = subprocess.run([sys.executable, "-m", *command]).returncode
+    if status > 1:
+        sys.exit(status)
+    rows = store.load(options.out).rows
+    summarise(rows)
+    sys.exit(any(row.backend == "numba" and row.grade != "tight" for row in rows))
+
+
+if __name__ == "__main__":
+    main()
