@@ -7,6 +7,18 @@ from cuda_emulator import Emulated, Library
 from cuda_support import variants
 
 
+@pytest.fixture(scope="session", autouse=True)
+def nvrtc_builds(request):
+    """Starts the selected compilations at once, so that they overlap the emulated tests."""
+    pool, futures = ThreadPoolExecutor(max(1, os.cpu_count() - 1)), {}
+    for item in request.session.items:
+        if item.originalname == "test_every_variant_stays_in_registers":
+            target = item.callspec.params["variant"], item.callspec.params["architecture"]
+            futures[target] = pool.submit(item.module.compiler.build, *target)
+    yield futures
+    pool.shutdown(cancel_futures=True)
+
+
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
     """Makes a library of emulated kernels, perhaps with an edit to their source."""

@@ -89,7 +89,10 @@ class Memory(NumpyArrays):
 
 
 class Emulated(Backend):
-    """The cupy backend with the CPU for its GPU. `launched` collects the variants that ran."""
+    """The cupy backend with the CPU for its GPU.
+
+    `launched` collects the variants that ran. `passes` says how often the last call read each input.
+    """
 
     name = "emulated"
     writes_out = True
@@ -115,22 +118,25 @@ class Emulated(Backend):
                 for array, flag in zip((*arrays, scratch), flags, strict=True)
             ]
             jobs = pack(addresses, scratch.ctypes.data, eps)
-            for launch, job in zip(schedule.launches, jobs, strict=True):
-                self.launch(launch, job, regions)
+            pairs = zip(schedule.launches, jobs, strict=True)
+            read = sum(self.launch(launch, job, regions) for launch, job in pairs)
+            names = [name for name in problem.op.slots if name in problem.layouts]
+            self.passes = {name: read[i] / arrays[i].nbytes for i, name in enumerate(names)}
             if not all(each.all() for each in written[:-1]):
                 raise KernelFault("part of a result is never written")
 
         return run
 
     def launch(self, launch, job, regions, first_block=0):
-        """`regions` are the start, the end and the flags (0 for an input) of each array.
+        """Returns the bytes read from each region.
 
-        With None, any address may be used.
+        A region is the start, the end and the flags (0 for an input) of an array. With no
+        regions, any address may be used.
         """
         assert launch.threads <= launch.variant.threads
         assert launch.shared_bytes <= self.limits.shared_bytes
         self.launched.add(launch.variant)
-        table = np.array(regions or [], np.uint64)
+        table = np.array([(*region, 0) for region in regions], np.uint64).reshape(-1, 4)
         fault = self.library.runtime.launch(
             self.library.entry(launch.variant),
             job,
@@ -140,3 +146,4 @@ class Emulated(Backend):
         )
         if fault:
             raise KernelFault(f"{launch.variant}: {fault.decode()}")
+        return table[:, 3]

@@ -46,7 +46,9 @@ def maker(op, dtype, seed=0):
 
 def run(backend, inputs):
     arrays, op = inputs.arrays, inputs.op
-    return dispatch.unpack(dispatch.run(op, *map(arrays.get, op.slots), inputs.eps, 1, None, backend))
+    return dispatch.unpack(
+        dispatch.run(op, *map(arrays.get, op.slots), inputs.eps, 1, None, backend)
+    )
 
 
 def verdict(backend, inputs):

@@ -78,7 +78,9 @@ def operands(draw, shape, dtype):
         array = 1 + array * 2.0 ** -draw(st.integers(0, limits.nmant + 2))
     exponent = draw(st.just(0) | st.integers(limits.minexp - limits.nmant, limits.maxexp))
     with np.errstate(all="ignore"):
-        array = values.cast(np.ldexp(array, exponent).clip(float(limits.min), float(limits.max)), dtype)
+        array = values.cast(
+            np.ldexp(array, exponent).clip(float(limits.min), float(limits.max)), dtype
+        )
     if draw(st.integers(0, 7)):
         return Placed.of(array)
     steps = values.LAYOUTS[draw(st.sampled_from(list(values.LAYOUTS)))](shape)

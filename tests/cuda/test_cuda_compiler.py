@@ -1,9 +1,7 @@
 """NVRTC compiles every variant, with no GPU."""
 
-import os
 import re
 import struct
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cuda_support import variants
@@ -17,19 +15,10 @@ compiler = pytest.importorskip("normops.cupy_backend.compiler")
 SMALL = Variant("forward", "bfloat16", "bfloat16", 1024, 4)
 
 
-@pytest.fixture(scope="module")
-def builds():
-    """Compiles in the background, in the order of the tests."""
-    pool = ThreadPoolExecutor(os.cpu_count())
-    targets = [(variant, arch) for variant in variants() for arch in ("sm_80", "sm_90")]
-    yield {target: pool.submit(compiler.build, *target) for target in targets}
-    pool.shutdown(cancel_futures=True)
-
-
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("variant", variants(), ids=str)
-def test_every_variant_stays_in_registers(builds, variant, architecture):
-    image, log = builds[variant, architecture].result()
+def test_every_variant_stays_in_registers(nvrtc_builds, variant, architecture):
+    image, log = nvrtc_builds[variant, architecture].result()
     assert variant.entry.encode() in image
     assert "warning" not in log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log

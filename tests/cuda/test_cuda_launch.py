@@ -5,6 +5,7 @@ The arrays are CuPy's own, over host memory, and a launch runs in the emulator.
 
 import ctypes
 import inspect
+import re
 import sys
 from types import SimpleNamespace
 
@@ -101,7 +102,7 @@ class Machine:
             threads=block_dim_x,
             shared_bytes=shared_mem_bytes,
         )
-        self.emulated.launch(launch, job, regions=None)
+        self.emulated.launch(launch, job, regions=[])
 
 
 def on_host(array):
@@ -127,8 +128,8 @@ def machine(emulated, monkeypatch):
 
     for module in (driver, runtime):
         for name in vars(Machine).keys() & {n for n in vars(module) if not n.startswith("_")}:
-            ours, theirs = getattr(made, name), getattr(module, name)
-            assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
+            ours, signature = getattr(made, name), getattr(module, name).__doc__.splitlines()[0]
+            assert list(inspect.signature(ours).parameters) == re.findall(r" (\w+)[,)]", signature)
             monkeypatch.setattr(module, name, ours)
     monkeypatch.setattr(cupy.cuda, "Device", Device)
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda i: SimpleNamespace(ptr=100 + i))
@@ -198,4 +199,6 @@ def test_what_is_missing_is_named(machine, monkeypatch, module, name, function, 
 
 def test_missing_cupy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    assert "cupy is not installed: pip install 'normbench[cuda13]'" in CupyBackend().unavailable("cuda")
+    assert "cupy is not installed: pip install 'normbench[cuda13]'" in CupyBackend().unavailable(
+        "cuda"
+    )

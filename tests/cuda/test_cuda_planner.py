@@ -20,7 +20,9 @@ def first_launch(op, shape, dtype, aligned=True):
 def test_launches_are_within_the_limits_and_compiled_by_the_tests(op, dtype):
     for width in WIDTHS:
         for rows, limits in zip((10**10 // width, 1000, 1), GPUS, strict=True):
-            for launch in planner.schedule(problem(op, (rows, width), dtype), limits, True).launches:
+            for launch in planner.schedule(
+                problem(op, (rows, width), dtype), limits, True
+            ).launches:
                 assert launch.variant in variants()
                 assert 1 <= launch.blocks < 2**31
                 assert launch.threads in range(32, launch.variant.threads + 1, 32)
@@ -30,7 +32,7 @@ def test_launches_are_within_the_limits_and_compiled_by_the_tests(op, dtype):
 @pytest.mark.parametrize(
     ("name", "direction", "dtype", "widest"),
     [
-        ("layer_norm", "forward", "bfloat16", 65_536),
+        ("layer_norm", "forward", "bfloat16", 32_768),
         ("layer_norm", "forward", "float32", 32_768),
         ("layer_norm", "forward", "float64", 16_384),
         ("layer_norm", "backward", "bfloat16", 12_288),

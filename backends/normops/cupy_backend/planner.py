@@ -9,7 +9,7 @@ from normops.dtypes import DTYPES, accumulator
 from normops.numba_backend.planner import leading_axes, row_operands
 from normops.ops import Problem
 
-_FORWARD = {2: [(4, 1024), (16, 512)], 4: [(4, 1024), (16, 512)], 8: [(4, 512), (16, 512)]}
+_FORWARD = {2: [(4, 1024), (8, 512)], 4: [(4, 1024), (16, 512)], 8: [(4, 512), (16, 512)]}
 _BACKWARD = {2: [(4, 384)], 4: [(8, 384)], 8: [(4, 512)]}
 _RMS_BACKWARD = _BACKWARD | {2: [(4, 512)]}
 """By the bytes of an element, the ways to hold a row in registers: the first that fits is taken.
@@ -65,7 +65,9 @@ def schedule(problem: Problem, limits: Limits, aligned: bool) -> Schedule:
         return Schedule((Launch(variant, blocks, threads, shared, job),))
 
     # As many blocks as run at once, and all with the same number of rounds.
-    at_once = limits.multiprocessors * min(variant.threads // threads, limits.shared_bytes // shared)
+    at_once = limits.multiprocessors * min(
+        variant.threads // threads, limits.shared_bytes // shared
+    )
     blocks = _ceil(blocks, _ceil(blocks, at_once))
     tiles = _ceil(job.width, WARP)
     shares = blocks if variant.sums else _gathered_shares(job.rows, tiles, limits)

@@ -22,6 +22,7 @@ namespace emulator {
 struct Region {
     const char *start, *end;
     char* written;
+    size_t bytes_read;
 };
 
 namespace {
@@ -42,7 +43,7 @@ jmp_buf scheduler, abandon;
 void (*entry)(const void*);
 const void* argument;
 const char* failure;
-std::vector<Region> regions;
+Region *regions, *regions_end;
 size_t shared_bytes;
 alignas(16) char shared_memory[256 << 10];
 std::minstd_rand random;
@@ -121,14 +122,15 @@ unsigned wait(Wait kind, unsigned value, int distance) {
 
 void check(const char* address, size_t size, size_t alignment, Access access) {
     if (reinterpret_cast<uintptr_t>(address) % alignment) fail("a misaligned access");
-    if (regions.empty()) return;
-    for (const Region& region : regions) {
-        if (address < region.start || address + size > region.end) continue;
-        if (!region.written) {
+    if (regions == regions_end) return;
+    for (Region* region = regions; region != regions_end; ++region) {
+        if (address < region->start || address + size > region->end) continue;
+        if (access == READ) region->bytes_read += size;
+        if (!region->written) {
             if (access == WRITE) fail("a write to an input");
             return;
         }
-        char* flags = region.written + (address - region.start);
+        char* flags = region->written + (address - region->start);
         if (access == WRITE && std::memchr(flags, 1, size)) fail("a second write to the same place");
         if (access == READ && std::memchr(flags, 0, size)) fail("a read of memory never written");
         if (access == WRITE) std::memset(flags, 1, size);
@@ -146,13 +148,13 @@ char* shared(int offset, size_t size, size_t alignment) {
 // Runs the blocks from `first_block` on. Returns what went wrong, or null.
 extern "C" const char* launch(void (*kernel)(const void*), const void* job, unsigned first_block,
                               unsigned blocks, unsigned threads, size_t shared_size,
-                              const Region* allowed, size_t count, unsigned seed) {
+                              Region* allowed, size_t count, unsigned seed) {
     static unsigned started = 0;
     static std::vector<unsigned> order;
     if (threads % WARP || threads > MOST_THREADS) return "a block size that no launch may have";
     entry = kernel, argument = job, shared_bytes = shared_size;
     gridDim.x = blocks, blockDim.x = threads;
-    regions.assign(allowed, allowed + count);
+    regions = allowed, regions_end = allowed + count;
     random.seed(seed);
     order.resize(blocks - first_block);
     std::iota(order.begin(), order.end(), first_block);

@@ -1,4 +1,4 @@
-"""What a row's bits may not depend on, and addressing that no corpus case reaches."""
+"""What grades do not show: a row's bits, the passes over memory, and unusual addresses."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from cuda_support import H100, assert_tight, label, maker, problem, run
 import normops
 from normbench import grading
 from normbench.inputs import Inputs, Placed
-from normbench.values import laid_out
+from normbench.values import INPUTS, laid_out
 from normops.cupy_backend import calls, planner
 from normops.dtypes import DTYPES
 from normops.ops import OPS, PARAMETERS
@@ -63,6 +63,25 @@ def test_the_fused_add_has_the_bits_of_two_steps(emulated, dtype, width):
     assert bits(total) == bits(given["x"] + given["residual"])
     apart = normops.layer_norm(total, given["gamma"], given["beta"], backend=emulated)
     assert bits(y) == bits(apart)
+
+
+@pytest.mark.parametrize("shape", [(70, 8), (70, 128), (70, 768), (40, 4096)])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", OPS.values(), ids=label)
+def test_what_models_meet_is_read_once(emulated, op, dtype, shape):
+    """The careful path would hide a fault of the quick one, at many times the cost."""
+    make = maker(op, dtype)
+    for kind, values in INPUTS.items():
+        dy = make.normal(*shape) * (np.arange(shape[0]) % 5 > 0)[:, None]
+        run(emulated, make.step(values(make.normal(*shape)), dy=dy))
+        passes = {n for name, n in emulated.passes.items() if name not in PARAMETERS}
+        assert passes == {1}, kind
+
+
+def test_streamed_rows_take_the_quick_path_too(emulated):
+    make = maker(OPS["layer_norm", "backward"], "float32")
+    run(emulated, make.step(make.normal(300, 777)))
+    assert (emulated.passes["x"], emulated.passes["dy"]) == (4, 3)
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=label)
