@@ -25,6 +25,7 @@ PERCENT, PLANTED = 10, 0.3
 SHAPES = ("1x1x768", "1x128x768", "8x512x768")
 MINE = "mine.py:layer_norm"
 KERNEL = """\
+# {name}: a new source hash, so that this is judged like edited code, and is nobody's control.
 from time import perf_counter
 
 import normops
@@ -41,7 +42,7 @@ def layer_norm(x, gamma, beta, eps):
 
 
 def measure(folder: Path, name: str, extra: float, budget: float) -> store.Run:
-    (folder / "mine.py").write_text(KERNEL.format(factor=1 + extra))
+    (folder / "mine.py").write_text(KERNEL.format(name=name, factor=1 + extra))
     options = [f"--backend={backend}" for backend in (MINE, "numba", "numpy")]
     options += [f"--shape={shape}" for shape in SHAPES]
     options += ["--baseline=numba", f"--budget={budget}", f"--out={name}"]

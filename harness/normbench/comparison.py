@@ -79,7 +79,8 @@ def compare(old: Run, new: Run) -> Comparison:
         for a, b in case:
             peers = {name: pair for name, pair in steady.items() if name != a.backend}
             alike = _hardware(old, a) == _hardware(new, b)
-            changes.append(Change(a, b, drift.shift((a, b), peers, len(timed), alike), alike))
+            shift = drift.shift((a, b), peers, len(timed), a.backend in steady, alike)
+            changes.append(Change(a, b, shift, alike))
     return Comparison(
         changes,
         [(a, b) for a, b in pairs if a.status != b.status],

@@ -21,9 +21,14 @@ COPY = "the copy"
 BRIEF_COPY_US = 1.0
 """A shorter copy times little but the call, and moves by tens of percent between processes."""
 VAGUE = 3
-"""A reading with this many times the margin of the best one is set aside."""
+"""A reading with this many times the spread of the best one is set aside."""
+UNREST = 0.5
+"""Rounds that spread this far count double: a busy machine moves more between runs than in one."""
+SAME_CODE = 2
+"""A backend whose source and libraries are the same must move this many times the noise."""
 OTHER_HARDWARE, OTHER_HARDWARE_ALONE = 0.10, 0.40
 """What another processor adds to the margin, with a backend among the controls and without."""
+_WIDEST = math.log(1e9)
 
 Pair: TypeAlias = tuple[Row, Row]
 """One backend on one case, in the old run and in the new. Both rows are ok."""
@@ -67,11 +72,11 @@ def _time(row: Row) -> _Log:
 
 def _over_peer(row: Row, peer: Row) -> _Log:
     """Speed-ups are paired by round, so they are the better measure if the machine wavered."""
-    ways = [_time(row) - _time(peer)]
+    apart = _time(row) - _time(peer)
     own, other = (_Log.of(r.speedup, r.speedup_low, r.speedup_high) for r in (row, peer))
-    if own and other:
-        ways.append(other - own)
-    return min(ways, key=lambda way: way.spread)
+    paired = other - own if own and other else apart
+    agrees = abs(paired.value - apart.value) <= apart.spread + PLACEMENT
+    return paired if agrees and paired.spread < apart.spread else apart
 
 
 def _over_copy(row: Row) -> _Log | None:
@@ -79,14 +84,11 @@ def _over_copy(row: Row) -> _Log | None:
     return copy and _time(row) - copy
 
 
-def shift(pair: Pair, peers: Mapping[str, Pair], among: int, same_hardware: bool) -> Shift:
+def shift(
+    pair: Pair, peers: Mapping[str, Pair], among: int, same_code: bool, same_hardware: bool
+) -> Shift:
     """The interval holds for `among` results at once, so that a large sweep is no more alarming."""
     old, new = pair
-    widening = statistics.NormalDist().inv_cdf(1 - 0.025 / among) / 1.96
-
-    def margin(reading: _Log) -> float:
-        return math.hypot(widening * reading.spread, PLACEMENT, PLACEMENT)
-
     clock = _time(new) - _time(old)
     readings = {name: _over_peer(new, b) - _over_peer(old, a) for name, (a, b) in peers.items()}
     eligible = list(readings)
@@ -94,15 +96,25 @@ def shift(pair: Pair, peers: Mapping[str, Pair], among: int, same_hardware: bool
         readings[COPY] = after - before
         if not peers or min(old.copy_us or 0, new.copy_us or 0) >= BRIEF_COPY_US:
             eligible.append(COPY)
-    best = min((margin(readings[name]) for name in eligible), default=margin(clock))
-    controls = tuple(name for name in eligible if margin(readings[name]) <= VAGUE * best)
+    best = min((readings[name].spread for name in eligible), default=clock.spread)
+    controls = tuple(n for n in eligible if readings[n].spread <= VAGUE * max(best, PLACEMENT))
     values = [readings[name].value for name in controls] or [clock.value]
     if len(controls) == 1:  # It may have drifted alone, so the closest other opinion counts too.
         others = [clock, *(reading for name, reading in readings.items() if name not in controls)]
         values.append(min((other.value for other in others), key=lambda v: abs(v - values[0])))
-    has_peer = any(name in peers for name in controls)
-    if not same_hardware:
-        best = math.hypot(best, OTHER_HARDWARE if has_peer else OTHER_HARDWARE_ALONE)
-    logs = statistics.median(values), min(values) - best, max(values) + best
-    value, low, high = (math.exp(min(max(log, -700), 700)) for log in logs)
-    return Shift(value, low, high, controls, has_peer)
+    of_peers = [readings[name].value for name in controls if name in peers]
+    alike = of_peers if len(of_peers) > 1 else values
+    margin = math.hypot(
+        _noise(best, max(alike) - min(alike), among) * (SAME_CODE if same_code else 1),
+        PLACEMENT * math.sqrt(2),
+        0 if same_hardware else OTHER_HARDWARE if of_peers else OTHER_HARDWARE_ALONE,
+    )
+    logs = statistics.median(values), min(values) - margin, max(values) + margin
+    value, low, high = (math.exp(min(max(log, -_WIDEST), _WIDEST)) for log in logs)
+    return Shift(value, low, high, controls, bool(of_peers))
+
+
+def _noise(spread: float, disagreement: float, among: int) -> float:
+    """A backend can stray as far beyond the controls as they do from one another."""
+    widening = statistics.NormalDist().inv_cdf(1 - 0.025 / among) / 1.96
+    return math.hypot(widening * spread * (1 + spread / UNREST), disagreement)

@@ -63,9 +63,10 @@ def _heat_maps(source: Source) -> list[Grid]:
         return Cell(row.shape, f"{row.dtype} {row.name}".strip())
 
     def kind(row: Row) -> Cell:
-        return Cell(operation(row), row.dtype)
+        return Cell(operation(row), row.dtype if by_dtype else "")
 
     rows = [row for row in source.rows if row.status != "unavailable"]
+    by_dtype = len({(operation(row), row.dtype) for row in rows}) <= FEW_CASES
     against = f", over {baseline_text(rows)}" if baseline_text(rows) else ""
     each = [
         _crossed(own, case, backend, _case_cell, f"{name}{against}: {source.title}")
@@ -73,7 +74,7 @@ def _heat_maps(source: Source) -> list[Grid]:
     ]
     if len({row.case for row in rows}) <= FEW_CASES:
         return each
-    title = f"Geometric mean of the shapes{against}: {source.title}"
+    title = f"Geometric mean{against}: {source.title}"
     return [_crossed(rows, kind, backend, _mean_cell, title, each)]
 
 

@@ -136,7 +136,7 @@ def _notes(found: Comparison, percent: float | None) -> Iterator[str]:
         yield "The host names differ, but the hardware is the same."
     if alone := sum(not change.shift.has_peer for change in changes):
         yield (
-            f"No unchanged backend could show the drift in {alone} of "
+            f"No steady, unchanged backend shows the drift in {alone} of "
             f"{counted(len(changes), 'result')}, which leaves the copy. For a surer answer, "
             "time one in both runs, such as --backend torch."
         )

@@ -74,8 +74,9 @@ def read(
         raise UsageError(f"{path} lacks the columns {', '.join(missing)}")
     blank = {field.name: "" for field in fields if field.type == "str"}
     records = []
-    for line, cells in enumerate(frame.to_dict("records"), 2):
-        given = {str(column): text.removeprefix("'") for column, text in cells.items() if text}
+    columns: list[str] = list(frame.columns)
+    for line, cells in enumerate(frame.to_numpy().tolist(), 2):
+        given = {c: text.removeprefix("'") for c, text in zip(columns, cells, strict=True) if text}
         if not given:
             continue
         try:

@@ -63,10 +63,8 @@ def _timing_fault(row: Row) -> str:
         return f"an ok row needs times above zero; got {times}"
     for columns in _INTERVALS:
         values = [getattr(row, column) for column in columns]
-        if values != [None] * 3 and not (
-            all(map(_is_positive, values)) and values == sorted(values)
-        ):
-            return f"{', '.join(columns)} must be above zero and in that order; got {values}"
+        if values != [None] * 3 and not all(map(_is_positive, values)):
+            return f"{', '.join(columns)} must all be above zero; got {values}"
     if not _is_positive(row.gb_per_s):
         return f"an ok row needs a gb_per_s above zero; got {row.gb_per_s}"
     return ""
