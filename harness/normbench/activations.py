@@ -68,8 +68,11 @@ def read(path: Path) -> Activations:
         if metadata is None:
             return Activations(path.name, digest, _checked(arrays), None)
         case = reproducers.loads(arrays, metadata)
-        return Activations(path.name, digest, _checked(case.steps[0].arrays), case)
-    except (*_UNREADABLE, ValueError, TypeError, KeyError, MemoryError) as error:
+        first, *_ = [_checked(step.arrays) for step in case.steps]
+        return Activations(path.name, digest, first, case)
+    except KeyError as error:
+        raise UsageError(f"cannot use {path}: it lacks {error}") from error
+    except (*_UNREADABLE, ValueError, TypeError, IndexError, MemoryError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UsageError(f"cannot use {path}: {cause}") from error
 
@@ -101,9 +104,8 @@ def _require_room(size: int) -> None:
 
 def _checked(found: Mapping[str, Array]) -> dict[str, Array]:
     if "x" not in found or not set(found) <= set(_KEYS):
-        raise ValueError(
-            f"its keys must be x and any of {', '.join(_KEYS[1:])}; it has {', '.join(found) or 'none'}"
-        )
+        present = ", ".join(found) or "none"
+        raise ValueError(f"its keys must be x and any of {', '.join(_KEYS[1:])}; it has {present}")
     for name, array in found.items():
         if getattr(array, "dtype", None) == np.dtype("V2"):
             raise ValueError(f"NumPy saved {name} without its dtype; save bfloat16 as .safetensors")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import safetensors.numpy
 
 from normbench.corpus import Case
 from normbench.inputs import Inputs, Placed
 from normbench.records import Finding
-from normops.ops import OPS, Array
+from normops.ops import OPS, PARAMETERS, Array
 
 METADATA_KEY = "normbench"
 _VERSION = 1
@@ -47,7 +49,7 @@ def dumps(case: Case) -> bytes:
 
 
 def loads(tensors: Mapping[str, Array], metadata: str) -> Case:
-    """Raises ValueError, KeyError or TypeError if the metadata is damaged."""
+    """Raises ValueError, LookupError or TypeError if the metadata is damaged."""
     found = json.loads(metadata)
     if found["version"] > _VERSION:
         raise ValueError(f"it has format version {found['version']}; upgrade normbench to read it")
@@ -58,13 +60,15 @@ def loads(tensors: Mapping[str, Array], metadata: str) -> Case:
             raise ValueError(f"the strides of {tensor} span more than 2^31 elements")
         return Placed.of(values, tuple(steps), skew)
 
-    steps = tuple(
-        Inputs.of(
-            OPS[tuple(step["operation"])],
-            {name: place(**where) for name, where in step["operands"].items()},
-            float(step["eps"]),
-        )
-        for step in found["steps"]
-    )
+    def call(operation: list[str], eps: float, operands: dict[str, Any]) -> Inputs:
+        op = OPS[operation[0], operation[1]]
+        if not 0 <= eps < math.inf:
+            raise ValueError(f"its eps is {eps}")
+        needed = [name for name in op.inputs if name in operands or name not in PARAMETERS]
+        return Inputs.of(op, {name: place(**operands[name]) for name in needed}, float(eps))
+
+    if not (steps := tuple(call(**step) for step in found["steps"])):
+        raise ValueError("it describes no calls")
     documented = (tensors["documented"], found["tolerance"]) if "documented" in tensors else None
-    return Case(found["kind"], found["name"], steps, documented, found["graph"], found["repeats"])
+    kind, name, repeats = str(found["kind"]), str(found["name"]), int(found["repeats"])
+    return Case(kind, name, steps, documented, bool(found["graph"]), repeats)

@@ -10,8 +10,7 @@ from normbench import corpus
 from normbench.checking import Examiner, Syllabus, headlines
 from normbench.config import validated
 from normbench.records import Checks
-from normbench.show.failures import failure_parts
-from normbench.summary import check_verdict
+from normbench.show.failures import failure_parts, verdict_text
 from normbench.worker.messages import Failure
 from normbench.worker.process import Worker
 from normops.registry import Source
@@ -74,7 +73,7 @@ def assert_correct(
     described = {str(name): replace(found, tight=tight or found.tight)}
     checks = Examiner({str(name): worker}, described, syllabus, reproduce=False).run()
     if failures := [finding for finding in checks.findings if finding.fails]:
-        lines = [f"{name} {check_verdict(failures)}"]
+        lines = [f"{name} {verdict_text(failures)}"]
         for heading, parts in (failure_parts(f, failures) for f in headlines(failures)):
             lines += [heading, *(f"  {label}: {text}" for label, text in parts.items())]
         raise AssertionError("\n".join(lines))

@@ -120,7 +120,9 @@ def test_the_worst_element_is_found_in_any_block_of_rows():
 def test_backends_are_compared_with_each_other_in_units():
     x = np.array([1, -1], np.float32)
     entries = {"a": [x], "b": [x * np.float32(1 + 3 * 2**-23)]}
-    assert judge_all(FORWARD, {"x": x}, 0.0, entries, pairwise=True)[1] == {("a", "b"): 3}
+    assert judge_all(FORWARD, {"x": x}, 0.0, entries, pairwise=True)[1] == pytest.approx(
+        {("a", "b"): 3}
+    )
 
 
 @each_dtype

@@ -23,6 +23,8 @@ from normops.ops import OPS, Op
 _PATIENCE = 6
 """How many times a backend's process may die before it is given up. A hang counts for half."""
 _SHRINK_ATTEMPTS = 60
+_SHRINK_ELEMENTS = 10**7
+"""A large case gets fewer attempts: as many as fit in this."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,9 @@ class Examiner:
             )
 
         if trial.status != "timeout":
-            small = shrinking.shrink(case, fails, 4 if trial.fatal else _SHRINK_ATTEMPTS)
+            affordable = max(4, _SHRINK_ELEMENTS // case.steps[0].operands["x"].buffer.size)
+            attempts = 4 if trial.fatal else min(_SHRINK_ATTEMPTS, affordable)
+            small = shrinking.shrink(case, fails, attempts)
             # What a backend remembers of other cases must not be what makes it fail.
             candidates = dict.fromkeys([small, case, shrinking.after_another_call(case)])
             found = next((c for c in candidates if fails(c, afresh=finding.fails)), None)
@@ -171,17 +175,16 @@ def headlines(findings: Sequence[Finding]) -> list[Finding]:
     """One failure for each backend, operation and kind, in float32 if it fails there.
 
     A backend that fails on ordinary input fails nearly every kind, for that one reason.
+    What does not fail the command is told once for all operations.
     """
     failures = [finding for finding in findings if finding.cause]
-    basic = ("examples", "ordinary")
     hopeless = {(*_who(f), f.dtype) for f in failures if f.kind == "ordinary"}
     chosen: dict[tuple[str, ...], Finding] = {}
     for f in failures:
-        key = (*_who(f), f.kind)
-        if (f.kind in basic or (*_who(f), f.dtype) not in hopeless) and (
-            key not in chosen or f.dtype == "float32"
-        ):
-            chosen[key] = f
+        if f.kind == "ordinary" or (*_who(f), f.dtype) not in hopeless:
+            key = (*_who(f), f.kind) if f.fails else (f.backend, f.device, f.kind)
+            if key not in chosen or f.dtype == "float32" != chosen[key].dtype:
+                chosen[key] = f
     return list(chosen.values())
 
 

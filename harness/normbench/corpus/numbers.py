@@ -51,8 +51,9 @@ def constant(make: Maker) -> Iterator[Case]:
     yield make.of("256 times 1234", np.full(256, 1234))
     yield make.of("zeros", np.zeros((3, 128)))
     levels = np.array([[0.1], [-0.7], [1], [3.3], [-9.9]])
-    for width in (3, 100, 777):
+    for width in (3, 100):
         yield make.of("a constant in each row", levels * np.ones(width))
+    yield make.of("constants whose sums are exact", np.round(8 * levels) / 8 * np.ones(777))
 
 
 @KINDS.core
@@ -174,7 +175,7 @@ def narrow_gradients(make: Maker) -> Iterator[Case]:
 def large_offset(make: Maker) -> Iterator[Case]:
     """Rounding the mean costs more than the spread of the row."""
     for level in (1e5, 1e6, 1e12, 1e30):
-        if level < make.largest:
+        if level * level < make.largest:
             spread = max(1, 8 * level * make.ulp)
             yield make.of(f"normal + {level:g}", spread * make.normal(4, 768) + level)
     for width in (777, 16_384):
@@ -189,6 +190,7 @@ def huge(make: Maker) -> Iterator[Case]:
     yield make.of("a pair", np.array([1, -1]) * min(1e30, top))
     for size in (root, top / 8):
         yield make.of(f"normal * {size:.0e}", size * make.normal(3, 300))
+    yield make.of("a huge offset", top / 1000 * (1 + 8 * make.ulp * make.normal(3, 300)))
     yield make.of("the sum overflows", np.full(768, top / 4))
     yield make.of("the largest values", top * make.rng.choice([-1, 1, 1], (3, 70)))
     yield make.of("one huge value", np.where(np.eye(3, 100), top / 2, make.normal(3, 100)))

@@ -9,9 +9,9 @@ from rich.text import Text
 
 from normbench.checking import headlines
 from normbench.records import Checks, Difference, Finding, Property
-from normbench.show.failures import failure_parts, units_text, who
+from normbench.show.failures import failure_parts, units_text, verdict_text, who
 from normbench.show.style import COLOURS, hanging, table, text
-from normbench.summary import check_verdict, grouped, worst
+from normbench.summary import grouped, worst
 
 _COLUMNS = 4
 
@@ -24,7 +24,8 @@ def print_checks(console: Console, checks: Checks, excused: bool = True) -> None
         console.print(text(f"\n{op} {direction}: grade and worst error in units", "bold"))
         console.print(text(f"over {', '.join(dtypes)}", "dim"))
         properties = [p for p in checks.properties if (p.op, p.direction) == (op, direction)]
-        for matrix in _matrices(findings, properties):
+        for number, matrix in enumerate(_matrices(findings, properties)):
+            console.line(min(number, 1))
             console.print(matrix)
     if checks.differences and checks.properties:
         console.print(text("\nHow far backends differ, in units", "bold"))
@@ -73,7 +74,7 @@ def _differences(differences: Sequence[Difference]) -> RenderableType:
 
 
 def _print_failures(console: Console, findings: Sequence[Finding]) -> None:
-    for finding in sorted(headlines(findings), key=lambda f: f.fails):
+    for finding in sorted(headlines(findings), key=lambda f: (f.fails, who(f))):
         heading, parts = failure_parts(finding, findings)
         console.print(text(f"\n{heading}", "bold red" if finding.fails else "yellow"))
         for label, content in parts.items():
@@ -85,4 +86,4 @@ def _print_failures(console: Console, findings: Sequence[Finding]) -> None:
 
 def print_verdicts(console: Console, findings: Sequence[Finding]) -> None:
     for backend, own in grouped(findings, who).items():
-        console.print(hanging(f"{backend}: ", check_verdict(own)))
+        console.print(hanging(f"{backend}: ", verdict_text(own)))

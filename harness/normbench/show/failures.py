@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from normbench.records import Finding, Subject
+from normbench.summary import check_verdict, grouped
 
 
 def who(subject: Subject) -> str:
@@ -23,23 +24,35 @@ def units_text(units: float | None) -> str:
 
 
 def failure_parts(finding: Finding, findings: Sequence[Finding]) -> tuple[str, dict[str, str]]:
-    """A heading, and what happened. `findings` tells in which other dtypes it happens."""
-    same = ("backend", "device", "op", "direction", "kind")
-    dtypes = [
-        other.dtype
-        for other in findings
-        if other.cause and all(getattr(other, name) == getattr(finding, name) for name in same)
-    ]
+    """A heading, and what happened. `findings` tells where else it happens."""
+    if finding.kind == "loading":
+        return f"{who(finding)} does not load", {"found": finding.detail}
+    alike = [f for f in findings if f.cause and (who(f), f.kind) == (who(finding), finding.kind)]
+    by_operation = grouped(alike, _operation)
+    dtypes = [f.dtype for f in by_operation.pop(_operation(finding))]
     verb = {"ok": "is not tight", "wrong": "is wrong", "timeout": "timed out"}
     heading = f"{who(finding)} {verb.get(finding.status, finding.status)} on {finding.kind}"
     shrunk = f"a reproducer of shape {finding.reproducer_shape}" if finding.reproducer else ""
     parts = {
-        "in": ", ".join(filter(None, [f"{finding.op} {finding.direction}".strip(), *dtypes])),
+        "in": f"{_operation(finding)}: {', '.join(dtypes)}",
+        "also": "" if finding.fails else ", ".join(by_operation),
         "case": finding.case,
         "found": finding.detail,
         "cause": finding.cause,
         "saved": shrunk,
         "replay": finding.replay,
     }
-    heading += "" if finding.fails else " (extreme: fails only with --strict)"
+    heading += "" if finding.fails else " (fails only with --strict)"
     return heading, {label: text for label, text in parts.items() if text}
+
+
+def _operation(subject: Subject) -> str:
+    return f"{subject.op} {subject.direction}"
+
+
+def verdict_text(findings: Sequence[Finding]) -> str:
+    """On one backend. Where ordinary input fails, the other kinds are only counted."""
+    failing = {finding.kind for finding in findings if finding.fails}
+    if "ordinary" in failing and len(failing) > 3:
+        return f"FAILS on ordinary and {len(failing) - 1} other kinds"
+    return check_verdict(findings)

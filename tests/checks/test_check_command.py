@@ -1,0 +1,156 @@
+"""`normbench check`, run as a user runs it."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+from cli_support import COMMAND, normbench, read_rows
+
+HERE = Path(__file__).parent
+TWO_PASS = f"{HERE}/honest_kernels.py:two_pass"
+
+
+def backends(module, *names):
+    return [word for name in names for word in ("--backend", f"{HERE / module}.py:{name}")]
+
+
+def check(folder, *arguments, out="out"):
+    """The finished process, and its findings by function and kind."""
+    done = normbench("check", *arguments, "--out", out, cwd=folder)
+    assert "Traceback" not in done.stdout + done.stderr
+    file = folder / out / "checks.csv"
+    rows = read_rows(file) if file.exists() else []
+    return done, {(row["backend"].rpartition(":")[2], row["kind"]): row for row in rows}
+
+
+def replay(folder, printed, finding):
+    """Run the command that was printed for a finding."""
+    assert f"replay: {finding['replay']}\n" in printed
+    program, command, *arguments = shlex.split(finding["replay"])
+    assert (program, command) == ("normbench", "check")
+    done, findings = check(folder, *arguments, out="again")
+    (again,) = findings.values()
+    assert done.returncode == 1
+    return again
+
+
+@pytest.fixture(scope="module")
+def unruly(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unruly")
+    (folder / "typo.py").write_text("import numpy\n\ndef kernel(:\n")
+    names = ("wrong_signature", "raises", "exits", "segfaults", "chatters")
+    arguments = ["--backend", "typo.py:kernel", *backends("unruly_kernels", *names)]
+    return folder, *check(folder, *arguments, "--kind", "ordinary", "--dtype", "float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "cause"),
+    [
+        ("kernel", "loading", "SyntaxError: invalid syntax (typo.py, line 3)"),
+        ("wrong_signature", "loading", "must take (x, gamma, beta, eps), but takes (x, gamma)"),
+        ("raises", "ordinary", "ValueError: no [bold]luck (unruly_kernels.py, line 19)"),
+        ("exits", "ordinary", "SystemExit: 0"),
+        ("segfaults", "ordinary", "SIGSEGV (Segmentation fault) at unruly_kernels.py, line 29"),
+    ],
+)
+def test_a_crash_is_reported_against_its_backend(unruly, name, kind, cause):
+    _, done, findings = unruly
+    assert (done.returncode, findings[name, kind]["status"]) == (1, "crashed")
+    assert cause in findings[name, kind]["detail"]
+    assert cause in " ".join(done.stdout.split())
+
+
+def test_chatter_is_noted_and_does_no_harm(unruly):
+    _, done, findings = unruly
+    assert findings["chatters", "ordinary"]["status"] == "ok"
+    assert "chatters: printed 'hello from" in done.stdout
+    assert done.stdout.count("hello from") == 1
+
+
+def test_all_but_the_replay_commands_fits_in_80_columns(unruly):
+    assert [s for s in unruly[1].stdout.splitlines() if len(s) > 80 and "replay:" not in s] == []
+
+
+def test_a_crash_replays(unruly):
+    folder, done, findings = unruly
+    first = findings["segfaults", "ordinary"]
+    assert replay(folder, done.stdout, first)["detail"] == first["detail"]
+
+
+def test_a_hang_times_out_and_the_rest_go_on(tmp_path):
+    arguments = [*backends("unruly_kernels", "hangs"), "--backend", TWO_PASS, "--timeout", 3]
+    done, findings = check(tmp_path, *arguments, "--kind", "offset", "--dtype", "float32")
+    assert done.returncode == 1
+    assert [row["status"] for row in findings.values()] == ["timeout", "ok"]
+    assert "no answer in 3 s" in done.stdout
+    assert "--timeout 3" in findings["hangs", "offset"]["replay"]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "kind", "dtype"),
+    [
+        ("faulty_memory", "strides_of_x_ignored", "layouts", "bfloat16"),
+        ("faulty_memory", "gamma_assumed_aligned", "alignment", "float16"),
+        ("faulty_memory", "cached_by_identity", "new-values", "float64"),
+        ("faulty_gradients", "last_block_not_summed", "gradient-sums", "float32"),
+    ],
+)
+def test_a_reproducer_fails_in_the_same_way(tmp_path, module, name, kind, dtype):
+    done, findings = check(tmp_path, *backends(module, name), "--kind", kind, "--dtype", dtype)
+    first = findings[name, kind]
+    assert (done.returncode, first["status"]) == (1, "wrong")
+    assert "--input" in first["replay"]
+    again = replay(tmp_path, done.stdout, first)
+    for column in ("op", "direction", "dtype", "kind", "status", "cause"):
+        assert again[column] == first[column]
+
+
+def test_extreme_kinds_are_shown_and_fail_only_if_strict(tmp_path):
+    arguments = ["--backend", TWO_PASS, "--kind", "huge", "--dtype", "float32", "--in-process"]
+    lenient, _ = check(tmp_path, *arguments)
+    strict, _ = check(tmp_path, *arguments, "--strict", out="strict")
+    assert (lenient.returncode, strict.returncode) == (0, 1)
+    assert "is wrong on huge" in lenient.stdout
+    assert "FAILS on huge" in strict.stdout
+
+
+def test_in_process_runs_the_kernel_in_the_command_itself(tmp_path):
+    arguments = [*backends("unruly_kernels", "chatters"), "--kind", "examples", "--in-process"]
+    with subprocess.Popen([*COMMAND, "check", *arguments], cwd=tmp_path, stdout=-1) as process:
+        printed = process.stdout.read()
+    assert process.returncode == 0
+    assert f"hello from {process.pid}\n".encode() in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--backend", TWO_PASS, "--kind", "residual"], "no case was checked"),
+        (["--backend", TWO_PASS, "--op", "rms_norm", "--kind", "eps"], "no case was checked"),
+        (
+            ["--backend", "numpy", *backends("unruly_kernels", "declines"), "--kind", "eps"],
+            "no case was checked for unruly_kernels.py:declines",
+        ),
+        (["--backend", TWO_PASS + "s"], "defines nothing named 'two_passs'"),
+        (["--kind", "offsets"], "kind must be"),
+        (["--input", "absent.npy"], "cannot use absent.npy"),
+        (["--input", "x.npy", "--kind", "eps"], "leave out --kind"),
+    ],
+)
+def test_bad_usage_and_checking_nothing_exit_with_2(tmp_path, arguments, message):
+    done, _ = check(tmp_path, *arguments, "--in-process")
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
+def test_a_package_registers_its_kernel_by_entry_point(tmp_path):
+    record = tmp_path / "kernels-1.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: kernels\nVersion: 1.0\n")
+    (record / "entry_points.txt").write_text("[normbench.backends]\nmine = honest_kernels:rms\n")
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(HERE)])}
+    done = normbench("check", "--backend", "mine", "--kind", "eps", cwd=tmp_path, env=env)
+    assert done.returncode == 0
+    assert "rms_norm forward" in done.stdout

@@ -1,0 +1,40 @@
+"""PyTorch's own kernels pass the core kinds."""
+
+import pytest
+from check_support import examine, failures
+from planted import ALL
+
+import normops
+from normops.torch_backend import TorchBackend
+
+torch = pytest.importorskip("torch")
+
+
+def only(op, direction):
+    backend = TorchBackend()
+    backend.ops, backend.directions = (op,), (direction,)
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("op", "direction", "dtypes"),
+    [
+        ("layer_norm", "forward", ALL),
+        ("layer_norm", "backward", ALL),
+        ("add_rms_norm", "forward", ["float32", "bfloat16"]),
+        ("add_rms_norm", "backward", ["float32", "float16"]),
+    ],
+)
+def test_torch_passes_every_core_kind(op, direction, dtypes):
+    checks = examine(only(op, direction), ["core"], dtypes)
+    assert failures(checks) == []
+    assert all(finding.cases for finding in checks.findings if finding.kind == "ordinary")
+
+
+def test_a_function_may_take_tensors():
+    @normops.backend(arrays="torch", dtypes="bfloat16")
+    def on_tensors(x, gamma, beta, eps):
+        return torch.nn.functional.layer_norm(x, x.shape[-1:], gamma, beta, eps)
+
+    checks = examine(on_tensors, ["parameters", "layouts"], ["bfloat16"])
+    assert [finding.grade for finding in checks.findings] == ["tight", "tight"]
