@@ -88,7 +88,7 @@ def compare(old: Run, new: Run) -> Comparison:
         list(_changed_findings(old, new)),
         [row for key, row in before.items() if key not in after],
         [row for key, row in after.items() if key not in before],
-        list(environment.differences(*(facts.pooled(run.environment) for run in (old, new)))),
+        list(environment.differences(facts.pooled(old.environment), facts.pooled(new.environment))),
     )
 
 

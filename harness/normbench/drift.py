@@ -99,7 +99,8 @@ def shift(
     best = min((readings[name].spread for name in eligible), default=clock.spread)
     controls = tuple(n for n in eligible if readings[n].spread <= VAGUE * max(best, PLACEMENT))
     values = [readings[name].value for name in controls] or [clock.value]
-    if len(controls) == 1:  # It may have drifted alone, so the closest other opinion counts too.
+    if len(controls) == 1 or COPY not in controls:
+        # Controls of one sort may have drifted alone, so the closest other opinion counts too.
         others = [clock, *(reading for name, reading in readings.items() if name not in controls)]
         values.append(min((other.value for other in others), key=lambda v: abs(v - values[0])))
     of_peers = [readings[name].value for name in controls if name in peers]

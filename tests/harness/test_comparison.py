@@ -92,7 +92,7 @@ def test_a_slowdown_fails_only_above_the_threshold(pair, runners):
         ({}, {"mine": 1.4, "torch": 1.4, "numpy": 1.4}),
         ({}, {"torch": 0.7, "numpy": 0.7}),
         (ALONE, {COPY: 0.6}),
-        (ALONE, {"mine": 1.6, COPY: 1.3}),
+        (ALONE, {"mine": 1.5, COPY: 1.3}),
         ({"paces": {"mine": 2.0, "torch": 4.0}, "cases": workloads([TINY])}, {"torch": 0.7}),
         ({"cases": workloads([MEDIUM, LARGE])}, {"mine": 1.4, COPY: 1.4}),
     ],

@@ -75,7 +75,7 @@ def _scope(rows: Sequence[Row]) -> str:
     """What the rows have in common, and how many they hold of whatever varies."""
     if len({(operation(row), row.dtype) for row in rows}) == 1:
         return f"{operation(rows[0])}, {rows[0].dtype}"
-    parts = []
+    parts: list[str] = []
     for column in ("op", "direction", "layout", "input", "dtype"):
         values = {getattr(row, column) for row in rows}
         parts += (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import io
 import math
 import re
@@ -36,11 +35,6 @@ def to_text(kind: type[Any], records: Sequence[Any], header: bool = True) -> str
     return frame.to_csv(index=False, header=header, lineterminator="\r\n")
 
 
-@functools.cache
-def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(kind)
-
-
 def _frame(path: Path) -> pd.DataFrame:
     try:
         content = path.read_bytes().decode("utf-8-sig")
@@ -68,19 +62,19 @@ def read(
     kind: type[Record], path: Path, fault: Callable[[Record], str] = lambda record: ""
 ) -> list[Record]:
     """The records in a file, which a spreadsheet may have saved again. `fault` objects to one."""
-    frame = _frame(path)
+    frame, adapter = _frame(path), pydantic.TypeAdapter(kind)
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     if missing := [field.name for field in fields if field.name not in frame.columns]:
         raise UsageError(f"{path} lacks the columns {', '.join(missing)}")
     blank = {field.name: "" for field in fields if field.type == "str"}
-    records = []
+    records: list[Record] = []
     columns: list[str] = list(frame.columns)
     for line, cells in enumerate(frame.to_numpy().tolist(), 2):
         given = {c: text.removeprefix("'") for c, text in zip(columns, cells, strict=True) if text}
         if not given:
             continue
         try:
-            records.append(_adapter(kind).validate_python(blank | given))
+            records.append(adapter.validate_python(blank | given))
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             column = str(problem["loc"][0])
