@@ -91,7 +91,8 @@ class Memory(NumpyArrays):
 class Emulated(Backend):
     """The cupy backend with the CPU for its GPU.
 
-    `launched` collects the variants that ran. `passes` says how often the last call read each input.
+    `launched` collects the variants that ran, and `passes` says how many times the last call
+    read each input.
     """
 
     name = "emulated"

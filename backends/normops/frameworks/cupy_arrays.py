@@ -65,13 +65,14 @@ class CupyArrays(Framework):
 
     def lend(self, array: Array, target: Framework) -> Array:
         import torch
+        from torch.utils.dlpack import from_dlpack
 
         with array.device:
             if any(stride < 0 or stride % array.itemsize for stride in array.strides):
                 array = array.copy()
             if array.dtype == DTYPES["bfloat16"]:
-                return torch.from_dlpack(array.view(np.int16)).view(torch.bfloat16)
-            return torch.from_dlpack(array)
+                return from_dlpack(array.view(np.int16)).view(torch.bfloat16)
+            return from_dlpack(array)
 
     def view(self, buffer: Array, layout: Layout, offset: int) -> Array:
         return cupy.ndarray(layout.shape, buffer.dtype, buffer.data + offset, layout.strides)

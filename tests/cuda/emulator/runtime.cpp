@@ -131,7 +131,8 @@ void check(const char* address, size_t size, size_t alignment, Access access) {
             return;
         }
         char* flags = region->written + (address - region->start);
-        if (access == WRITE && std::memchr(flags, 1, size)) fail("a second write to the same place");
+        if (access == WRITE && std::memchr(flags, 1, size))
+            fail("a second write to the same place");
         if (access == READ && std::memchr(flags, 0, size)) fail("a read of memory never written");
         if (access == WRITE) std::memset(flags, 1, size);
         return;

@@ -9,8 +9,8 @@ template <int SLOTS> constexpr bool RESIDENT<Resident<SLOTS>> = true;
 INLINE Index rows_per_round(const Job& job) { return Index(gridDim.x) * job.teams; }
 
 // Whether g is in the quick range, given the size of its two means.
-template <class Walk, class Kept>
-INLINE bool in_range(const Team& team, const Walk& walk, const Kept& dy, Line<Parameter> gamma, Real size) {
+template <class Walk, class Kept> INLINE bool
+in_range(const Team& team, const Walk& walk, const Kept& dy, Line<Parameter> gamma, Real size) {
     bool faint = size < 1 / ROOM;
     if (team.wanted(faint)) {
         // The terms may only have cancelled, or be exactly zero.
@@ -34,14 +34,15 @@ INLINE void prefetch_next(const Job& job, const Team& team, const Row& row) {
         const int offset = team.member * EACH + part;
         const auto ask = [&](Input which) {
             const auto line = row[which];
-            if (line.present) prefetch(line.start + rows_per_round(job) * job.strides[which].row + offset);
+            if (line.present)
+                prefetch(line.start + rows_per_round(job) * job.strides[which].row + offset);
         };
         if (offset < int(job.width) * SIZE<Element>) ask(X), ask(DY), ask(DRESIDUAL);
     }
 }
 
-template <class Walk, class Columns>
-INLINE bool differentiate(const Job& job, Team& team, const Walk& walk, const Row& row, Columns& columns) {
+template <class Walk, class Columns> INLINE bool
+differentiate(const Job& job, Team& team, const Walk& walk, const Row& row, Columns& columns) {
     using N = typename Walk::Number;
     const auto gamma = parameter(job, GAMMA);
     const auto x = walk.keep(row[X]), dy = walk.keep(row[DY]);
@@ -84,7 +85,8 @@ INLINE bool differentiate(const Job& job, Team& team, const Walk& walk, const Ro
 extern "C" __global__ void __launch_bounds__(THREADS, 1) normops_backward(const Job job) {
     Team team(job);
     BlockSums<VECTORS, SUMS> columns(job, team);
-    for (Index first = Index(blockIdx.x) * job.teams; first < job.rows; first += rows_per_round(job)) {
+    for (Index first = Index(blockIdx.x) * job.teams; first < job.rows;
+         first += rows_per_round(job)) {
         on_row(job, team, first, [&](const auto& walk, const Row& row) {
             return differentiate(job, team, walk, row, columns);
         });

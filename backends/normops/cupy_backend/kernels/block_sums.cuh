@@ -16,7 +16,8 @@ template <int SLOTS, int COUNT> class BlockSums {
     int rows = 0;
 
     INLINE int offset(int team_number, int which, int column) const {
-        return BOARD_BYTES + ((team_number * COUNT + which) * int(job.width) + column) * sizeof(Real);
+        return BOARD_BYTES +
+               ((team_number * COUNT + which) * int(job.width) + column) * sizeof(Real);
     }
 
     // Replaces each of the thread's totals with update(recent sums, totals).
@@ -25,9 +26,11 @@ template <int SLOTS, int COUNT> class BlockSums {
 #pragma unroll
             for (int which = 0; which < COUNT; ++which) {
                 const int start = offset(team.number, which, at.column());
-                const auto old = Packed<Real>::from([&](int part) { return shared<uint4>(start + part); });
+                const auto old =
+                    Packed<Real>::from([&](int part) { return shared<uint4>(start + part); });
                 const Values totals = update(recent[which][at.slot], old.template values<Real>());
-                Packed<Real>::of(totals).to([&](int part, uint4 words) { shared<uint4>(start + part) = words; });
+                Packed<Real>::of(totals).to(
+                    [&](int part, uint4 words) { shared<uint4>(start + part) = words; });
             }
         });
     }
@@ -64,7 +67,8 @@ template <int SLOTS, int COUNT> class BlockSums {
         for (int i = threadIdx.x; i < COUNT * job.width; i += blockDim.x) {
             CompensatedSum<Real> sum;
 #pragma unroll 1
-            for (int number = 0; number < job.teams; ++number) sum.add(shared<Real>(offset(number, 0, i)));
+            for (int number = 0; number < job.teams; ++number)
+                sum.add(shared<Real>(offset(number, 0, i)));
             write(partial_sum(job, blockIdx.x, 0, i), sum.value());
         }
     }

@@ -12,17 +12,20 @@ template <class S> INLINE S among_warps(S sum) {
     __syncthreads();
     if (threadIdx.x < WARP) {
 #pragma unroll 1
-        for (int i = threadIdx.x + WARP; i < blockDim.x; i += WARP) sum.add(shared<S>(i * sizeof(S)));
+        for (int i = threadIdx.x + WARP; i < blockDim.x; i += WARP)
+            sum.add(shared<S>(i * sizeof(S)));
     }
     return sum;
 }
 
-template <class N> INLINE Column<N> sum_rows(const Job& job, Index column, Index share, Index shares) {
+template <class N>
+INLINE Column<N> sum_rows(const Job& job, Index column, Index share, Index shares) {
     Column<N> sums;
     const int warps = blockDim.x / WARP;
     const Ragged<N, 1> at{column, 1, column < job.width};
 #pragma unroll(QUICK<N> ? 4 : 1)
-    for (Index number = share * warps + threadIdx.x / WARP; number < job.rows; number += shares * warps) {
+    for (Index number = share * warps + threadIdx.x / WARP; number < job.rows;
+         number += shares * warps) {
         const Row row(job, number);
         const N dy = row[DY](at).total(), xhat = lift(saved<N>(job, number))(row[X](at)).total();
         sums.first.add(dy * xhat);
@@ -35,7 +38,8 @@ INLINE Column<Real> sum_shares(const Job& job, Index column) {
     Column<Real> sums;
     const int warps = blockDim.x / WARP;
 #pragma unroll 4
-    for (Index share = threadIdx.x / WARP; share < job.shares && column < job.width; share += warps) {
+    for (Index share = threadIdx.x / WARP; share < job.shares && column < job.width;
+         share += warps) {
         sums.first.add(read<Real>(partial_sum(job, share, 0, column)));
         if (job.centred()) sums.second.add(read<Real>(partial_sum(job, share, 1, column)));
     }
@@ -44,7 +48,8 @@ INLINE Column<Real> sum_shares(const Job& job, Index column) {
 
 template <class N> INLINE void store(const Job& job, Index column, N dgamma, N dbeta) {
     write_scalar<Parameter>(job.outputs[DGAMMA] + column * SIZE<Parameter>, dgamma);
-    if (job.centred()) write_scalar<Parameter>(job.outputs[DBETA] + column * SIZE<Parameter>, dbeta);
+    if (job.centred())
+        write_scalar<Parameter>(job.outputs[DBETA] + column * SIZE<Parameter>, dbeta);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) normops_columns(const Job job) {

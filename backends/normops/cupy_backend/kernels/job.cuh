@@ -11,8 +11,12 @@ struct bfloat16 {};
 
 template <class T> constexpr int SIZE = sizeof(T) == 1 ? 2 : sizeof(T);
 
-template <bool FIRST, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> struct Choice {
+    using Type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+    using Type = B;
+};
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
 
 using Element = ELEMENT;      // Of x, and of everything with its shape.

@@ -49,7 +49,8 @@ template <class T> struct Line {
     template <class N, int LENGTH> INLINE Vector<N, LENGTH> operator()(Ragged<N, LENGTH> at) const {
         const char* first = start + at.column * step;
         if constexpr (LENGTH == VECTOR) {
-            if (step == SIZE<T> && at.is_vector(first)) return Packed<T>::load(first).template values<N>();
+            if (step == SIZE<T> && at.is_vector(first))
+                return Packed<T>::load(first).template values<N>();
         }
         return Vector<N, LENGTH>::of([&](int j) {
             return N(j < at.count ? read_scalar<T>(first + j * at.pitch * step) : 0);
@@ -62,7 +63,9 @@ template <class T> struct Line {
     }
     INLINE Whole::Values otherwise(int absent, Whole at) const {
         const uint4 filler = absent ? ones(T()) : uint4{};
-        const auto part = [&](int offset) { return present ? read<uint4>(at.in<SIZE<T>>(start) + offset) : filler; };
+        const auto part = [&](int offset) {
+            return present ? read<uint4>(at.in<SIZE<T>>(start) + offset) : filler;
+        };
         return Packed<T>::from(part).template values<Real>();
     }
 };
@@ -99,7 +102,8 @@ struct Row {
         }
 #pragma unroll
         for (int j = 0; j < LENGTH; ++j)
-            if (j < at.count) write_scalar<Element>(first + j * at.pitch * SIZE<Element>, values.at[j]);
+            if (j < at.count)
+                write_scalar<Element>(first + j * at.pitch * SIZE<Element>, values.at[j]);
     }
 };
 
@@ -107,7 +111,8 @@ template <int SLOTS> struct Resident {
     using Number = Real;
     int first, width;
 
-    INLINE Resident(const Job&, const Team& team, Index width) : first(afresh(first_column(team, SLOTS))), width(width) {}
+    INLINE Resident(const Job&, const Team& team, Index width)
+        : first(afresh(first_column(team, SLOTS))), width(width) {}
 
     INLINE bool has(int slot) const { return slot * STRIDE < width - first; }
 
@@ -127,7 +132,9 @@ template <int SLOTS> struct Resident {
         const Resident& walk;
         Packed<Element> slots[SLOTS];
 
-        INLINE Whole::Values operator()(Whole at) const { return slots[at.slot].template values<Real>(); }
+        INLINE Whole::Values operator()(Whole at) const {
+            return slots[at.slot].template values<Real>();
+        }
 
         INLINE void add(Line<Element> addend) {
 #pragma unroll

@@ -13,11 +13,13 @@ template <class N> INLINE N lower(N total) { return QUICK<N> ? total * N(1 / ROO
 
 // `which` is 0 for dgamma and 1 for dbeta.
 INLINE char* partial_sum(const Job& job, Index share, int which, Index column) {
-    return job.scratch + ((share * (1 + job.centred()) + which) * job.width + column) * sizeof(Real);
+    return job.scratch +
+           ((share * (1 + job.centred()) + which) * job.width + column) * sizeof(Real);
 }
 
 template <class N> INLINE char* statistics_of(const Job& job, Index row) {
-    return job.scratch + (QUICK<N> ? job.quick_offset : job.careful_offset) + row * sizeof(Standardiser<N>);
+    return job.scratch + (QUICK<N> ? job.quick_offset : job.careful_offset) +
+           row * sizeof(Standardiser<N>);
 }
 
 template <class N> struct Fields {

@@ -8,7 +8,9 @@
 constexpr unsigned ALL_LANES = 0xffffffff;
 
 template <class T> INLINE T from_partner(T value, int distance) {
-    struct Words { unsigned at[sizeof(T) / 4]; };
+    struct Words {
+        unsigned at[sizeof(T) / 4];
+    };
     Words words = bit_cast<Words>(value);
 #pragma unroll
     for (unsigned& word : words.at) word = __shfl_xor_sync(ALL_LANES, word, distance);
@@ -22,7 +24,8 @@ class Team {
 
     template <class S> INLINE static S among_lanes(S sum, int lanes) {
 #pragma unroll 1
-        for (int distance = 1; distance < lanes; distance *= 2) sum.add(from_partner(sum, distance));
+        for (int distance = 1; distance < lanes; distance *= 2)
+            sum.add(from_partner(sum, distance));
         return sum;
     }
 
@@ -31,8 +34,7 @@ class Team {
     const int number;  // Among the block's teams.
 
     INLINE explicit Team(const Job& job)
-        : size(job.team),
-          member(threadIdx.x & ((1 << job.team_bits) - 1)),
+        : size(job.team), member(threadIdx.x & ((1 << job.team_bits) - 1)),
           number(threadIdx.x >> job.team_bits) {}
 
     // The total over the team. Every member gets the same bits.

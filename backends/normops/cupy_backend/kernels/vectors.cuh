@@ -54,7 +54,9 @@ template <class To, class From> INLINE To bit_cast(From from) {
 }
 
 // Two 16-bit values in a word, the first in its low half.
-INLINE float unpack_half(float16, unsigned word, int half) { return from_float16(word >> 16 * half); }
+INLINE float unpack_half(float16, unsigned word, int half) {
+    return from_float16(word >> 16 * half);
+}
 INLINE float unpack_half(bfloat16, unsigned word, int half) {
     return bit_cast<float>(half ? word & 0xffff0000 : word << 16);
 }
@@ -115,7 +117,8 @@ template <class T> struct Packed {
 
     template <class F> INLINE void to(F put) const {
 #pragma unroll
-        for (int i = 0; i < 4 * PARTS; i += 4) put(4 * i, uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
+        for (int i = 0; i < 4 * PARTS; i += 4)
+            put(4 * i, uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
     }
     INLINE void store(char* address) const {
         to([&](int offset, uint4 part) { write(address + offset, part); });
