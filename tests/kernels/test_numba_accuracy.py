@@ -43,7 +43,9 @@ def rows(draw, dtype):
 @given(data=st.data())
 def test_any_finite_input(direction, dtype, data):
     op = data.draw(st.sampled_from([op for op in OPS.values() if op.direction == direction]))
-    x, eps = data.draw(rows(dtype)), data.draw(st.sampled_from([0.0, 1e-12, 1e-5, 1.0]))
+    # Without eps the scale of dx can overflow, and with it the error that `tight` allows.
+    least = 0.0 if direction == "forward" else 1e-60
+    x, eps = data.draw(rows(dtype)), data.draw(st.sampled_from([least, 1e-12, 1e-5, 1.0]))
     operands = {"x": x, **companions(op, x.shape, dtype, np.random.default_rng(0))}
     for name in ("numba", "numpy"):
         results = unpack(normops.registry.get(name).bind(op, operands, eps)())
