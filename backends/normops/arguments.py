@@ -13,8 +13,11 @@ from normops.ops import PARAMETERS, Array, Layout, Op
 
 
 def check_eps(eps: Any) -> float:
-    if isinstance(eps, bool | str | bytes | complex) or not hasattr(eps, "__float__"):
+    imaginary = isinstance(eps, complex) or "complex" in str(getattr(eps, "dtype", ""))
+    if imaginary or isinstance(eps, bool | str | bytes) or not hasattr(eps, "__float__"):
         raise TypeError(f"eps must be a real number, got {eps!r}")
+    if frameworks.of(eps).tracks_gradient(eps):
+        raise ValueError("eps must not require a gradient")
     if getattr(eps, "ndim", 0) or not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps must be one finite number, zero or more, got {eps!r}")
     return float(eps)

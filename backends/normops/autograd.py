@@ -22,9 +22,8 @@ def differentiable(kernel: Kernel, problem: Problem, call: Call) -> Kernel:
     if any(map(_may_be_negated, problem.layouts.values())):
         kernel = _refusing_negation(kernel)
     backward = call.op.direction == "backward"
-    record: Callable[..., Any] = (
-        _Backward if backward else _Fused if call.op.fused else _Plain
-    ).apply
+    forward = _Fused if call.op.fused else _Plain
+    record: Callable[..., Any] = (_Backward if backward else forward).apply
 
     def watched(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
         tracked = is_grad_enabled() and (

@@ -92,14 +92,14 @@ def _first_call(
     chosen = _choose(backend, problem.x.device.partition(":")[0])
     direct = True
     if 0 in problem.x.shape:
-        kernel = _guarded(_empty(problem, ndims), problem, ndims, backend)
+        kernel = _differentiable(_empty(problem, ndims), problem, ndims, backend)
     elif ndims > 1 or any(len(problem.layouts[p].shape) > 1 for p in PARAMETERS if p in operands):
         kernel = _flattening(problem, ndims, backend)
         direct = ndims == 1 or (out_layout is not None and out_layout.contiguous)
     else:
         kernel = _planned(chosen, problem, operands)
         if not (chosen.differentiable and op.direction == "forward"):
-            kernel = _guarded(kernel, problem, ndims, backend)
+            kernel = _differentiable(kernel, problem, ndims, backend)
         direct = chosen.writes_out and out_layout is not None and out_layout.contiguous
     if out is not None:
         kernel = _into_out(kernel, problem, direct)
@@ -116,10 +116,12 @@ def _is_traced(values: tuple[Any, ...]) -> bool:
     return is_traced(values)
 
 
-def _guarded(kernel: Kernel, problem: Problem, ndims: int, backend: str | Backend | None) -> Kernel:
-    """Adds the framework's bookkeeping. torch's needs the backend, to run its backward."""
+def _differentiable(
+    kernel: Kernel, problem: Problem, ndims: int, backend: str | Backend | None
+) -> Kernel:
+    """On tensors, autograd records the call, and the same backend computes its gradient."""
     if problem.framework.name != "torch":
-        return problem.framework.guard(kernel, problem, False)
+        return kernel
     from normops import autograd, gradients
 
     return autograd.differentiable(kernel, problem, gradients.Call(problem.op, ndims, backend))

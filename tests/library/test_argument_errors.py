@@ -104,6 +104,7 @@ def test_bad_tensors():
         ({"x": torch.complex(x, x).conj().imag}, ValueError, "negated view"),
         ({"gamma": learned.to("meta")}, ValueError, "gamma must be on x's device"),
         ({"x": X, "gamma": learned}, TypeError, "gamma requires a gradient"),
+        ({"eps": learned[0]}, ValueError, "eps must not require a gradient"),
         ({"out": np.empty_like(X)}, TypeError, "out must be a torch array"),
         ({"out": x.view(x.shape)}, ValueError, "out must not share memory with x"),
         ({"out": x.clone().requires_grad_()}, ValueError, "out must not require a gradient"),

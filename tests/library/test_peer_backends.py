@@ -1,6 +1,7 @@
 """The peers compute the right thing, on the terms that the harness sets."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -97,7 +98,7 @@ def test_runtimes_take_the_thread_count(count, monkeypatch):
     assert compiled("openvino").get_property("INFERENCE_NUM_THREADS") == min(count, cores)
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="reads thread names")  # noqa: PTH112
+@pytest.mark.skipif(sys.platform != "linux", reason="reads thread names")
 def test_jax_takes_the_thread_count():
     peer("jax")
     code = """

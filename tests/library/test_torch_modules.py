@@ -94,6 +94,22 @@ def test_autocast(name):
 
 
 @both
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_cuda_autocast_gives_torchs_dtype(name, dtype):
+    from torch._subclasses import FakeTensorMode  # It has CUDA tensors without a GPU.
+
+    layers = pair(name, 40, elementwise_affine=False)
+    torch.set_autocast_enabled("cuda", True)  # torch.autocast would decline without one.
+    try:
+        with FakeTensorMode():
+            x = torch.empty(3, 40, dtype=dtype, device="cuda")
+            ours, theirs = (layer(x).dtype for layer in layers)
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert ours == theirs == torch.promote_types(dtype, torch.float32)
+
+
+@both
 def test_inference_mode_then_training(name):
     ours, theirs = pair(name, 41)
     x = torch.randn(3, 41)
@@ -136,11 +152,14 @@ def test_nested_tensors(layout):
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:This (DataLoader will create|process)")
 def test_forked_data_loader_workers():
-    layer, x = pair("LayerNorm", 1024)[0].requires_grad_(False), torch.randn(6, 512, 1024)
-    expected = layer(x)  # Starts the threads that a forked child loses.
-    loader = torch.utils.data.DataLoader(
-        x, None, num_workers=2, collate_fn=layer, multiprocessing_context="fork", timeout=60
-    )
-    assert torch.equal(torch.stack(list(loader)), expected)
+    code = """
+        import torch, normops
+        layer, x = normops.nn.LayerNorm(1024).requires_grad_(False), torch.randn(6, 512, 1024)
+        expected = layer(x)  # Starts the threads that a forked child loses.
+        loader = torch.utils.data.DataLoader(
+            x, None, num_workers=2, collate_fn=layer, multiprocessing_context="fork", timeout=60
+        )
+        print(torch.equal(torch.stack(list(loader)), expected))
+    """
+    assert run_python(code) == "True"
