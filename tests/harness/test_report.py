@@ -104,7 +104,7 @@ def test_a_run_with_no_ok_row_says_why(tmp_path):
     entries = {"mine": Entry("crashed", "segmentation fault")}
     page = page_of(write_run(tmp_path, paces={}, entries=entries, findings=[unloaded]))
     assert "No case was timed." in page.text
-    assert "crashed in 3 cases. segmentation fault" in page.text
+    assert "crashed in 3 cases: segmentation fault" in page.text
     assert "mine does not load" in page.text
     assert not page.plots
 

@@ -15,10 +15,10 @@ from normbench.records import FAILED
 from normbench.report import accuracy, bandwidth, drawing, grids, sources
 from normbench.show import changes
 from normbench.show.document import Document
-from normbench.show.failures import failure_parts, who
+from normbench.show.failures import failure_parts, verdict_text, who
 from normbench.show.style import text
 from normbench.store import Run, facts
-from normbench.summary import check_verdict, counted, grouped, is_noisy, subject, verdicts
+from normbench.summary import counted, grouped, is_noisy, subject, verdicts
 
 
 def page(runs: Sequence[Run]) -> bytes:
@@ -74,7 +74,7 @@ def _account(name: str, run: Run) -> dict[str, Any]:
         "timed": len(timed),
         "untimed": _untimed(run),
         "checks": [
-            (backend, check_verdict(own), any(finding.fails for finding in own))
+            (backend, verdict_text(own), any(finding.fails for finding in own))
             for backend, own in grouped(findings, who).items()
         ],
         "matrices": grids.check_matrices(run.checks),
@@ -88,7 +88,7 @@ def _account(name: str, run: Run) -> dict[str, Any]:
 def _untimed(run: Run) -> list[tuple[str, str, bool]]:
     groups = grouped(run.rows, lambda row: (who(subject(row)), row.status))
     return [
-        (backend, f"{status} in {counted(len(own), 'case')}. {own[0].detail}", status in FAILED)
+        (backend, f"{status} in {counted(len(own), 'case')}: {own[0].detail}", status in FAILED)
         for (backend, status), own in groups.items()
         if status != "ok"
     ]
