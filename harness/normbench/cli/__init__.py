@@ -189,7 +189,7 @@ def compare(
         bool, Option("--markdown", help="Print Markdown, for a pull request.")
     ] = False,
 ) -> None:
-    """Show what changed between two runs, allowing for the machine's drift."""
+    """Show what changed between two runs, less the machine's drift."""
     with _exit_status():
         from normbench.cli import comparing
 
@@ -211,7 +211,7 @@ def report(
         ),
     ] = None,
 ) -> None:
-    """Write one self-contained HTML page with the verdict, plots and checks."""
+    """Write an HTML page with the verdict, plots and checks."""
     with _exit_status():
         from normbench.cli import reporting
 
