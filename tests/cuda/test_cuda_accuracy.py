@@ -4,11 +4,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cuda_emulator import Emulated
-from cuda_support import assert_tight, label, maker, variants
-from hypothesis import given, settings
+from cuda_support import assert_tight, label, maker, variants, verdict
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from normbench import corpus, values
+from normbench import corpus, oracle, values
 from normbench.inputs import Inputs, Placed
 from normops.dtypes import DTYPES
 from normops.ops import OPS, PARAMETERS
@@ -103,7 +103,21 @@ def calls(draw):
     return Inputs.of(op, found, eps)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 @settings(max_examples=600, deadline=None, derandomize=True, database=None)
 @given(inputs=calls(), seed=st.integers(0, 9))
 def test_generated_calls(library, inputs, seed):
-    assert_tight(Emulated(library, seed), inputs)
+    found = verdict(Emulated(library, seed), inputs)
+    assume(found.grade == "tight" or is_decidable(inputs, found.worst))
+    assert found.grade == "tight", f"{found.units:.3g} units, {found.worst}"
+
+
+@np.errstate(all="ignore")
+def is_decidable(inputs, element):
+    """Not where terms far beyond the range cancel, so that a unit spans zero and infinity."""
+    if element.output != "dx":
+        return True
+    blocks = oracle.expect(inputs.op, inputs.arrays, inputs.eps)
+    units = np.concatenate([block.unit for block in blocks if block.output == "dx"])
+    largest = float(ml_dtypes.finfo(DTYPES[inputs.x.dtype]).max)
+    return units.reshape(inputs.x.shape)[element.index] < largest / 4

@@ -9,8 +9,9 @@ template <int SLOTS> constexpr bool RESIDENT<Resident<SLOTS>> = true;
 INLINE Index rows_per_round(const Job& job) { return Index(gridDim.x) * job.teams; }
 
 // Whether g is in the quick range, given the size of its two means.
-template <class Walk, class Kept> INLINE bool
-in_range(const Team& team, const Walk& walk, const Kept& dy, Line<Parameter> gamma, Real size) {
+template <class Walk, class Kept>
+INLINE bool in_range(const Team& team, const Walk& walk, const Kept& dy, Line<Parameter> gamma,
+                     Real size) {
     bool faint = size < 1 / ROOM;
     if (team.wanted(faint)) {
         // The terms may only have cancelled, or be exactly zero.
@@ -41,8 +42,9 @@ INLINE void prefetch_next(const Job& job, const Team& team, const Row& row) {
     }
 }
 
-template <class Walk, class Columns> INLINE bool
-differentiate(const Job& job, Team& team, const Walk& walk, const Row& row, Columns& columns) {
+template <class Walk>
+INLINE bool differentiate(const Job& job, Team& team, const Walk& walk, const Row& row,
+                          BlockSums<VECTORS, SUMS>& columns) {
     using N = typename Walk::Number;
     const auto gamma = parameter(job, GAMMA);
     const auto x = walk.keep(row[X]), dy = walk.keep(row[DY]);
@@ -54,6 +56,7 @@ differentiate(const Job& job, Team& team, const Walk& walk, const Row& row, Colu
     // dgamma is held to the precision of Real, whatever the dtype of x.
     const auto measured = measure<Real>(job, team, walk, x);
     auto standardise = measured.standardise;
+    // NaN fails the row below, and tells the columns kernel to take its careful path too.
     if (!measured.in_range) standardise.gain = N(bit_cast<float>(0x7fffffff));
     if (team.member == 0 && walk.width) save(job, row.number, standardise);
 
