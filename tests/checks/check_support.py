@@ -1,24 +1,42 @@
 """Runs the checks in this process."""
 
+import contextlib
+import subprocess
 from dataclasses import replace
 
 import numpy as np
+from typer.testing import CliRunner
 
 from normbench import corpus
 from normbench.checking import Examiner, Syllabus
+from normbench.cli import app
 from normbench.worker.process import Worker
 
 
 @np.errstate(all="ignore")
-def examine(backend, kinds, dtypes, seed=0, properties=False):
-    """The checks of a backend on all its operations. `kinds` are names or Kinds."""
+def examine(backend, kinds, dtypes, seed=0, properties=False, ops=None, directions=None):
+    """The checks of a backend, by default on all its operations. `kinds` are names or Kinds."""
     worker = Worker(backend, None)
     found = worker.describe()
-    subjects = [("cpu", op, d, t) for op in found.ops for d in found.directions for t in dtypes]
+    subjects = [
+        ("cpu", op, d, t)
+        for op in ops or found.ops
+        for d in directions or found.directions
+        for t in dtypes
+    ]
     if isinstance(kinds[0], str):
         kinds = corpus.select(tuple(kinds))
     syllabus = Syllabus(subjects, kinds, seed=seed, properties=properties)
     return Examiner({"it": worker}, {"it": found}, syllabus, reproduce=False).run()
+
+
+def invoke(*arguments, cwd):
+    """Like `cli_support.normbench`, without the seconds that a new interpreter takes."""
+    with contextlib.chdir(cwd):
+        done = CliRunner().invoke(
+            app, list(map(str, arguments)), env={"COLUMNS": "80"}, catch_exceptions=False
+        )
+    return subprocess.CompletedProcess(arguments, done.exit_code, done.stdout, done.stderr)
 
 
 def failures(checks):

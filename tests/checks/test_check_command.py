@@ -6,6 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from check_support import invoke
+
 from cli_support import COMMAND, normbench, read_rows
 
 HERE = Path(__file__).parent
@@ -16,9 +18,9 @@ def backends(module, *names):
     return [word for name in names for word in ("--backend", f"{HERE / module}.py:{name}")]
 
 
-def check(folder, *arguments, out="out"):
+def check(folder, *arguments, out="out", run=normbench):
     """The finished process, and its findings by function and kind."""
-    done = normbench("check", *arguments, "--out", out, cwd=folder)
+    done = run("check", *arguments, "--out", out, cwd=folder)
     assert "Traceback" not in done.stdout + done.stderr
     file = folder / out / "checks.csv"
     rows = read_rows(file) if file.exists() else []
@@ -30,7 +32,7 @@ def replay(folder, printed, finding):
     assert f"replay: {finding['replay']}\n" in printed
     program, command, *arguments = shlex.split(finding["replay"])
     assert (program, command) == ("normbench", "check")
-    done, findings = check(folder, *arguments, out="again")
+    done, findings = check(folder, *arguments, out=f"again-{finding['kind']}")
     (again,) = findings.values()
     assert done.returncode == 1
     return again
@@ -80,37 +82,55 @@ def test_a_crash_replays(unruly):
 
 
 def test_a_hang_times_out_and_the_rest_go_on(tmp_path):
-    arguments = [*backends("unruly_kernels", "hangs"), "--backend", TWO_PASS, "--timeout", 3]
+    arguments = [*backends("unruly_kernels", "hangs"), "--backend", TWO_PASS, "--timeout", 2]
     done, findings = check(tmp_path, *arguments, "--kind", "offset", "--dtype", "float32")
     assert done.returncode == 1
     assert [row["status"] for row in findings.values()] == ["timeout", "ok"]
-    assert "no answer in 3 s" in done.stdout
-    assert "--timeout 3" in findings["hangs", "offset"]["replay"]
+    assert "no answer in 2 s" in done.stdout
+    assert "--timeout 2" in findings["hangs", "offset"]["replay"]
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "kind", "dtype"),
-    [
-        ("faulty_memory", "strides_of_x_ignored", "layouts", "bfloat16"),
-        ("faulty_memory", "gamma_assumed_aligned", "alignment", "float16"),
-        ("faulty_memory", "cached_by_identity", "new-values", "float64"),
-        ("faulty_gradients", "last_block_not_summed", "gradient-sums", "float32"),
-    ],
-)
-def test_a_reproducer_fails_in_the_same_way(tmp_path, module, name, kind, dtype):
-    done, findings = check(tmp_path, *backends(module, name), "--kind", kind, "--dtype", dtype)
+REPLAYED = {
+    "strides_of_x_ignored": "layouts",
+    "gamma_assumed_aligned": "alignment",
+    "cached_by_identity": "new-values",
+}
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a folder")
+    kinds = [word for kind in REPLAYED.values() for word in ("--kind", kind)]
+    arguments = [*backends("faulty_memory", *REPLAYED), *kinds, "--dtype", "bfloat16"]
+    return folder, *check(folder, *arguments, out=folder / "out")
+
+
+@pytest.mark.parametrize(("name", "kind"), REPLAYED.items())
+def test_a_reproducer_fails_in_the_same_way(faulty, name, kind):
+    folder, done, findings = faulty
     first = findings[name, kind]
     assert (done.returncode, first["status"]) == (1, "wrong")
     assert "--input" in first["replay"]
-    again = replay(tmp_path, done.stdout, first)
+    again = replay(folder, done.stdout, first)
     for column in ("op", "direction", "dtype", "kind", "status", "cause"):
         assert again[column] == first[column]
 
 
+def test_a_reproducer_is_shrunk_and_passes_with_a_right_kernel(tmp_path):
+    arguments = [*backends("faulty_gradients", "last_block_not_summed"), "--in-process"]
+    check(tmp_path, *arguments, "--kind", "gradient-sums", run=invoke)
+    (first,) = [row for row in read_rows(tmp_path / "out" / "checks.csv") if row["reproducer"]]
+    assert "1x1025x40" in first["case"]
+    assert first["reproducer_shape"].endswith("x2")
+    arguments = ["--backend", "numpy", "--input", f"out/{first['reproducer']}", "--in-process"]
+    done, findings = check(tmp_path, *arguments, out="again", run=invoke)
+    assert (done.returncode, findings["numpy", "gradient-sums"]["direction"]) == (0, "backward")
+
+
 def test_extreme_kinds_are_shown_and_fail_only_if_strict(tmp_path):
     arguments = ["--backend", TWO_PASS, "--kind", "huge", "--dtype", "float32", "--in-process"]
-    lenient, _ = check(tmp_path, *arguments)
-    strict, _ = check(tmp_path, *arguments, "--strict", out="strict")
+    lenient, _ = check(tmp_path, *arguments, run=invoke)
+    strict, _ = check(tmp_path, *arguments, "--strict", out="strict", run=invoke)
     assert (lenient.returncode, strict.returncode) == (0, 1)
     assert "is wrong on huge" in lenient.stdout
     assert "FAILS on huge" in strict.stdout
@@ -118,7 +138,9 @@ def test_extreme_kinds_are_shown_and_fail_only_if_strict(tmp_path):
 
 def test_in_process_runs_the_kernel_in_the_command_itself(tmp_path):
     arguments = [*backends("unruly_kernels", "chatters"), "--kind", "examples", "--in-process"]
-    with subprocess.Popen([*COMMAND, "check", *arguments], cwd=tmp_path, stdout=-1) as process:
+    with subprocess.Popen(
+        [*COMMAND, "check", *arguments], cwd=tmp_path, stdout=subprocess.PIPE
+    ) as process:
         printed = process.stdout.read()
     assert process.returncode == 0
     assert f"hello from {process.pid}\n".encode() in printed
@@ -140,7 +162,7 @@ def test_in_process_runs_the_kernel_in_the_command_itself(tmp_path):
     ],
 )
 def test_bad_usage_and_checking_nothing_exit_with_2(tmp_path, arguments, message):
-    done, _ = check(tmp_path, *arguments, "--in-process")
+    done, _ = check(tmp_path, *arguments, "--in-process", run=invoke)
     assert done.returncode == 2
     assert message in done.stderr
 
@@ -151,6 +173,8 @@ def test_a_package_registers_its_kernel_by_entry_point(tmp_path):
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: kernels\nVersion: 1.0\n")
     (record / "entry_points.txt").write_text("[normbench.backends]\nmine = honest_kernels:rms\n")
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(HERE)])}
-    done = normbench("check", "--backend", "mine", "--kind", "eps", cwd=tmp_path, env=env)
+    done = normbench(
+        "check", "--backend", "mine", "--kind", "eps", "--in-process", cwd=tmp_path, env=env
+    )
     assert done.returncode == 0
     assert "rms_norm forward" in done.stdout

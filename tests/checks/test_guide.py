@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from cli_support import normbench
+from check_support import invoke
 
 from normbench import corpus
 from normbench.testing import assert_correct
@@ -19,7 +19,7 @@ GUIDE = (ROOT / "docs" / "your-kernel.md").read_text()
 def test_fail_replay_fix_and_time(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     commands = re.findall(r"^\$ normbench (.*)", GUIDE.replace("\\\n", ""), re.MULTILINE)
-    failing, replayed, fixed, timed = (normbench(*shlex.split(c), cwd=tmp_path) for c in commands)
+    failing, replayed, fixed, timed = (invoke(*shlex.split(c), cwd=tmp_path) for c in commands)
     assert [done.returncode for done in (failing, replayed, fixed, timed)] == [1, 1, 0, 0]
     assert "Cancellation" in failing.stdout
     assert "Cancellation" in replayed.stdout

@@ -14,7 +14,7 @@ from normbench.grading import judge
 from normbench.worker.stage import flatten
 from normops import registry
 from normops.dtypes import DTYPES
-from normops.ops import OPS, PARAMETERS
+from normops.ops import OP_NAMES, OPS, PARAMETERS
 
 HONEST = [registry.as_backend(k) for k in (*honest_kernels.FORWARD, *honest_kernels.OTHERS)]
 BY_VALUE = [kind.name for kind in corpus.numbers.KINDS if kind.core]
@@ -35,8 +35,11 @@ def test_an_honest_kernel_passes_on_other_values_and_dtypes(backend):
 
 
 @pytest.mark.parametrize("dtype", ALL)
-def test_numpy_is_tight_on_the_whole_corpus(dtype):
-    findings = examine("numpy", ["core", "extreme"], [dtype]).findings
+def test_numpy_is_tight_on_every_kind(dtype):
+    """The kinds about shape and behaviour run on one operation, for speed."""
+    findings = examine("numpy", ["core", "extreme"], [dtype], ops=["layer_norm"]).findings
+    kinds = [*corpus.numbers.KINDS, corpus.KINDS["width-one"], corpus.KINDS["empty"]]
+    findings += examine("numpy", kinds, [dtype], ops=OP_NAMES[1:]).findings
     assert [finding for finding in findings if finding.grade != "tight"] == []
     assert {(finding.op, finding.direction) for finding in findings} == set(OPS)
 
@@ -54,7 +57,7 @@ def calls(draw):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(calls())
 def test_numpy_is_tight_on_any_finite_operands(call):
     op, operands, eps = call

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from cli_support import normbench, read_rows
+from check_support import invoke
 
+from cli_support import normbench, read_rows
 from normbench import activations, corpus, reproducers
 from normbench.errors import UsageError
 from normbench.values import cast
@@ -40,7 +41,8 @@ def save(path, **arrays):
 def test_activations_are_checked_as_they_are(tmp_path, name, arrays):
     save(tmp_path / name, **arrays)
     named = ["--backend", "numpy", "--backend", f"{HERE}/faulty_formulas.py:zeros"]
-    done = normbench("check", *named, "--input", name, "--out", "o", "--in-process", cwd=tmp_path)
+    run = normbench if name.endswith("safetensors") else invoke
+    done = run("check", *named, "--input", name, "--out", "o", "--in-process", cwd=tmp_path)
     right, wrong = read_rows(tmp_path / "o" / "checks.csv")
     assert (done.returncode, right["grade"], wrong["grade"]) == (1, "tight", "wrong")
     assert right["case"] == f"{name} ({arrays['x'].dtype.name} 2x3x16, eps 1e-05)"
@@ -48,7 +50,7 @@ def test_activations_are_checked_as_they_are(tmp_path, name, arrays):
 
 
 def test_no_values_is_not_a_pass(tmp_path):
-    done = normbench("check", "--input", save(tmp_path / "a.npy", x=X[:0]), cwd=tmp_path)
+    done = invoke("check", "--input", save(tmp_path / "a.npy", x=X[:0]), cwd=tmp_path)
     assert done.returncode == 2
     assert "holds no values" in done.stderr
 

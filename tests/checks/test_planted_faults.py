@@ -2,7 +2,7 @@
 
 import itertools
 
-import faulty_formulas  # noqa: F401
+import faulty_formulas
 import faulty_gradients  # noqa: F401
 import faulty_memory
 import numpy as np

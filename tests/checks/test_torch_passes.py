@@ -5,15 +5,8 @@ from check_support import examine, failures
 from planted import ALL
 
 import normops
-from normops.torch_backend import TorchBackend
 
 torch = pytest.importorskip("torch")
-
-
-def only(op, direction):
-    backend = TorchBackend()
-    backend.ops, backend.directions = (op,), (direction,)
-    return backend
 
 
 @pytest.mark.parametrize(
@@ -26,7 +19,7 @@ def only(op, direction):
     ],
 )
 def test_torch_passes_every_core_kind(op, direction, dtypes):
-    checks = examine(only(op, direction), ["core"], dtypes)
+    checks = examine("torch", ["core"], dtypes, ops=[op], directions=[direction])
     assert failures(checks) == []
     assert all(finding.cases for finding in checks.findings if finding.kind == "ordinary")
 

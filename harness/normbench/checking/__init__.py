@@ -73,7 +73,7 @@ class Examiner:
     _failures: dict[Finding, tuple[Case, Trial]] = field(default_factory=dict)
 
     def run(self, advance: Callable[[str], None] = lambda text: None) -> Checks:
-        syllabus, findings = self.syllabus, []
+        syllabus, findings = self.syllabus, list[Finding]()
         for kind, subject in itertools.product(syllabus.kinds, syllabus.subjects):
             advance(kind.name)
             findings += self._examine(kind, *subject)

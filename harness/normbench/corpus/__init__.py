@@ -12,7 +12,7 @@ from normops.ops import Op
 __all__ = ["KINDS", "Case", "Kind", "cases", "select"]
 
 _ALL = [*numbers.KINDS, *shapes.KINDS, *behaviour.KINDS]
-KINDS = {kind.name: kind for kind in sorted(_ALL, key=lambda kind: not kind.core)}
+KINDS: dict[str, Kind] = {kind.name: kind for kind in sorted(_ALL, key=lambda kind: not kind.core)}
 
 
 def select(names: tuple[str, ...]) -> list[Kind]:

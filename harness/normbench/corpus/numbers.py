@@ -157,9 +157,9 @@ def gradient_sums(make: Maker) -> Iterator[Case]:
 
 
 def _long_sums(make: Maker, **given: Placed) -> Iterator[Case]:
-    yield make.of("dy = 1", make.normal(1025, 16), dy=np.ones((1, 1025, 16)), **given)
+    yield make.of("dy = 1", make.normal(1025, 16), None, dy=np.ones((1, 1025, 16)), **given)
     dy = 1 + make.normal(1, 20_000, 16) / 4
-    yield make.of("dy near 1", make.normal(20_000, 16), dy=dy, **given)
+    yield make.of("dy near 1", make.normal(20_000, 16), None, dy=dy, **given)
 
 
 @KINDS.extreme

@@ -105,7 +105,7 @@ def layouts(make: Maker) -> Iterator[Case]:
                 if name != "x":
                     views["scalar"] = Placed.of(values, (0, 0, 0))
             for key, view in views.items():
-                yield make.case(f"{key} {name}", make.call(operands, **{name: view}))
+                yield make.case(f"{key} {name}", make.call(operands, None, **{name: view}))
 
 
 @KINDS.core
@@ -115,7 +115,7 @@ def alignment(make: Maker) -> Iterator[Case]:
         operands = make.ordinary(1, 5, width)
         for name, values in operands.items():
             for skew in (1, 2):
-                step = make.call(operands, **{name: Placed.of(values, skew=skew)})
+                step = make.call(operands, None, **{name: Placed.of(values, skew=skew)})
                 yield make.case(f"{name} starts at element {skew} of its buffer", step)
 
 

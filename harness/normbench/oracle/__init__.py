@@ -110,7 +110,8 @@ class _Rows:
         scale = np.fmax(scale, float(limits.smallest_normal))
         unit = float(limits.eps) * scale
         stable = 2 * unit + self.slack * scale + drift
-        return Expected(output, rows, *value.floats(), unit, _tight_units(dtype) * unit, stable)
+        nearest, remainder = value.floats()
+        return Expected(output, rows, nearest, remainder, unit, _tight_units(dtype) * unit, stable)
 
 
 def _size(factor: Number, values: Number, rms: Number) -> Array:
