@@ -42,9 +42,9 @@ INLINE void prefetch_next(const Job& job, const Team& team, const Row& row) {
     }
 }
 
-template <class Walk>
+template <class Walk, class Columns>
 INLINE bool differentiate(const Job& job, Team& team, const Walk& walk, const Row& row,
-                          BlockSums<VECTORS, SUMS>& columns) {
+                          Columns& columns) {
     using N = typename Walk::Number;
     const auto gamma = parameter(job, GAMMA);
     const auto x = walk.keep(row[X]), dy = walk.keep(row[DY]);
