@@ -26,10 +26,9 @@ class Placed:
         """`values` with strides of `steps` elements, `skew` elements past a cache line."""
         shape, size = values.shape, values.itemsize
         steps = dense_steps(shape) if steps is None else steps
-        spans = [max(0, n - 1) * step for n, step in zip(shape, steps, strict=True)]
-        margin = LINE // size
-        start = margin * (1 + math.ceil(-sum(s for s in spans if s < 0) / margin)) + skew
-        buffer = np.full(start + sum(s for s in spans if s > 0) + 1 + margin, np.nan, values.dtype)
+        before, after = _room(shape, steps, size)
+        start = before + skew
+        buffer = np.full(start + after, np.nan, values.dtype)
         layout = Layout(shape, tuple(step * size for step in steps), values.dtype.name, "cpu")
         placed = cls(buffer, layout, start * size)
         placed.array[...] = values
@@ -46,7 +45,8 @@ class Placed:
 
     @property
     def skew(self) -> int:
-        return self.offset % LINE // self.layout.itemsize
+        size = self.layout.itemsize
+        return self.offset // size - _room(self.layout.shape, self.steps, size)[0]
 
     def refilled(self, values: Array) -> Placed:
         """Other values in exactly the same places."""
@@ -55,6 +55,14 @@ class Placed:
     def holding(self, values: Array) -> Placed:
         """Other values, or fewer, laid out in the same way."""
         return Placed.of(values, None if self.layout.contiguous else self.steps, self.skew)
+
+
+def _room(shape: tuple[int, ...], steps: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """The elements of a buffer before the array's first, in whole lines, and from it on."""
+    spans = [max(0, n - 1) * step for n, step in zip(shape, steps, strict=True)]
+    margin = LINE // itemsize
+    lines = 1 + math.ceil(-sum(s for s in spans if s < 0) / margin)
+    return lines * margin, sum(s for s in spans if s > 0) + 1 + margin
 
 
 def dense_steps(shape: tuple[int, ...]) -> tuple[int, ...]:

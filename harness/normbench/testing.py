@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -71,7 +72,8 @@ def assert_correct(
     name = name or getattr(backend, "__name__", "backend")
     syllabus = Syllabus(list(subjects), corpus.select(asked.kinds), eps, seed, strict)
     described = {str(name): replace(found, tight=tight or found.tight)}
-    checks = Examiner({str(name): worker}, described, syllabus, reproduce=False).run()
+    with warnings.catch_warnings(action="ignore"):  # NaN is a result here, even under -W error.
+        checks = Examiner({str(name): worker}, described, syllabus, reproduce=False).run()
     if failures := [finding for finding in checks.findings if finding.fails]:
         lines = [f"{name} {verdict_text(failures)}"]
         for heading, parts in (failure_parts(f, failures) for f in headlines(failures)):

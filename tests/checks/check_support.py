@@ -32,7 +32,7 @@ def examine(backend, kinds, dtypes, seed=0, properties=False, ops=None, directio
 
 def invoke(*arguments, cwd):
     """Like `cli_support.normbench`, without the seconds that a new interpreter takes."""
-    with contextlib.chdir(cwd):
+    with contextlib.chdir(cwd), np.errstate(all="ignore"):
         done = CliRunner().invoke(
             app, list(map(str, arguments)), env={"COLUMNS": "80"}, catch_exceptions=False
         )

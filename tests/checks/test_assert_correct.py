@@ -8,7 +8,7 @@ from honest_kernels import two_pass
 import normops
 from normbench.testing import assert_correct
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 def test_a_failure_tells_the_case_the_element_and_the_cause():

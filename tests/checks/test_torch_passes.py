@@ -7,6 +7,16 @@ from planted import ALL
 import normops
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype")
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Its 16-bit sums are then the longest."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize(
