@@ -86,8 +86,9 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
         best, cases = standings[name], len({row.case for row in group if row.status == "ok"})
         if not cases:
             continue
-        text = f"{name} is fastest in {best.wins} of {cases} case{'s' * (cases > 1)}"
-        text += f" and tied in {best.ties}" * bool(best.ties)
+        place = "is fastest" if best.wins else "ties for fastest"
+        text = f"{name} {place} in {best.wins or best.ties} of {counted(cases, 'case')}"
+        text += f" and tied in {best.ties}" * bool(best.wins and best.ties)
         if sum(standing.timed > 0 for standing in standings.values()) == 1:
             text = f"only {name} was timed"
         elif best.speedup and baseline_text(group) != name:

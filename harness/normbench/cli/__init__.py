@@ -77,11 +77,10 @@ def _exit_status() -> Iterator[None]:
 
 def _settings_among(parameters: dict[str, Any], *others: str) -> dict[str, Any]:
     """The options that were given, which are named after the keys of a config."""
-    absent = (None, False, [], ())
     return {
         name: value
         for name, value in parameters.items()
-        if name not in others and not any(value == a and type(value) is type(a) for a in absent)
+        if name not in others and value is not None and value is not False
     }
 
 
