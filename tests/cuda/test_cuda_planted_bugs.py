@@ -42,9 +42,9 @@ def test_races_and_stale_shared_memory_are_caught(build, library, edit, inputs):
 @pytest.mark.parametrize(
     ("edit", "shape", "fault"),
     [
-        (("if (j < at.count) write_scalar", "write_scalar"), (1, 37), "out of bounds"),
+        (("if (j < at.count)", ""), (1, 37), "out of bounds"),
         (
-            ("if (j < at.count) write_scalar", "write_scalar"),
+            ("if (j < at.count)", ""),
             (7, 769),
             "second write|out of bounds",
         ),
