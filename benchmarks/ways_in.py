@@ -71,15 +71,20 @@ def ways(shape: tuple[int, ...]) -> list[Way]:
         inputs = (leaf, *layer.parameters())
         return lambda: torch.autograd.grad(layer(leaf), inputs, dy)
 
-    return [
+    against_torch = [
         Way("NumPy", lambda: normops.layer_norm(nx, ngamma, nbeta, EPS), function),
         Way("NumPy, out=", lambda: normops.layer_norm(nx, ngamma, nbeta, EPS, out=nout), function),
         Way("tensors", lambda: normops.layer_norm(x, gamma, beta, EPS), function),
         Way("tensors, out=", lambda: normops.layer_norm(x, gamma, beta, EPS, out=out), function),
         Way("module, no_grad", lambda: ours(x), lambda: theirs(x)),
         Way("module, recorded", lambda: ours(leaf), lambda: theirs(leaf), True),
-        Way("module, recorded", lambda: ours(leaf), lambda: empty(leaf), True, "empty Function"),
         Way("module, with backward", step(ours), step(theirs), True),
+    ]
+    if x.numel() > shape[-1]:  # Beyond one row, the kernel outweighs autograd's own cost.
+        return against_torch
+    return [
+        *against_torch,
+        Way("module, recorded", lambda: ours(leaf), lambda: empty(leaf), True, "empty Function"),
         Way("module, with backward", step(ours), step(empty), True, "empty Function"),
     ]
 
