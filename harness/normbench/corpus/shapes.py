@@ -102,8 +102,8 @@ def layouts(make: Maker) -> Iterator[Case]:
                 views["batch-sliced"] = Placed.of(values, (batch + 2 * row, row, 1), skew=row)
                 views["broadcast"] = Placed.of(values, (0, row, 1))
                 views["reversed"] = Placed.of(values, (batch, -row, -1))
-                if name != "x":
-                    views["scalar"] = Placed.of(values, (0, 0, 0))
+                if name != "x":  # As the gradient of y.sum() is.
+                    views["scalar"] = Placed.of(np.ones_like(values), (0, 0, 0))
             for key, view in views.items():
                 yield make.case(f"{key} {name}", make.call(operands, None, **{name: view}))
 
