@@ -15,8 +15,13 @@ from normops.errors import UnavailableError
 
 KERNELS = Path(__file__).with_name("kernels")
 _OLDEST = 70
-# Without contraction, every variant and every GPU rounds where the source says.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--ptxas-options=--verbose")
+_OPTIONS = (
+    "--std=c++17",
+    "--device-as-default-execution-space",  # NVRTC 12 takes a generic lambda for host code.
+    "--fmad=false",  # Every variant rounds where the source says, and so gives the same bits.
+    "--ftz=false",
+    "--ptxas-options=--verbose",
+)
 
 
 def present() -> bool:
