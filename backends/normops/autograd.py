@@ -9,6 +9,7 @@ from typing import Any
 from torch import is_grad_enabled
 from torch.autograd import Function
 from torch.autograd.forward_ad import unpack_dual
+from torch.jit import is_tracing
 from torch.overrides import has_torch_function
 
 from normops import gradients
@@ -33,7 +34,8 @@ def differentiable(kernel: Kernel, problem: Problem, call: Call) -> Kernel:
             or (b is not None and b.requires_grad)
         )
         # make_fx sets a function mode, which is quick to see but is off during a backward pass.
-        if (tracked or backward or has_torch_function((x,))) and _is_recording_a_graph():
+        suspect = tracked or backward or has_torch_function((x,))
+        if is_tracing() or (suspect and _is_recording_a_graph()):
             from normops import custom_ops
 
             return custom_ops.run(call.op, x, b, c, d, eps, call.ndims, out, call.backend)

@@ -22,6 +22,14 @@ _plans: dict[Hashable, Kernel] = {}
 _signatures: dict[type, Callable[[Array], Hashable]] = {}
 
 
+def _signature(*arrays: Array) -> Hashable:
+    return tuple([a is None or _signatures[type(a)](a) for a in arrays])
+
+
+fingerprint: Callable[..., Hashable] = _signature
+"""The Numba backend puts a compiled form here, which is empty for arrays it does not know."""
+
+
 def run(
     op: Op,
     x: Any,
@@ -43,16 +51,7 @@ def run(
         return _as_graph_node(op, x, b, c, d, eps, ndims, out, backend)
     key: Hashable
     try:
-        key = (
-            op,
-            ndims,
-            backend,
-            _signatures[type(x)](x),
-            b is None or _signatures[type(b)](b),
-            c is None or _signatures[type(c)](c),
-            d is None or _signatures[type(d)](d),
-            out is None or _signatures[type(out)](out),
-        )
+        key = op, ndims, backend, fingerprint(x, b, c, d, out) or _signature(x, b, c, d, out)
         kernel = _plans.get(key)
     except (KeyError, RuntimeError, TypeError):  # A list, a sparse tensor, an odd `backend`.
         key = kernel = None

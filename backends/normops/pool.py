@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 SMALLEST = 1 << 16
+SMALLEST_TENSOR = 1 << 20  # Wrapping pooled memory in a tensor costs a few microseconds.
 MAX_BYTES = 512_000_000
 _MAX_BLOCKS = 64
 _LINE = 64

@@ -12,7 +12,9 @@ from normops.ops import PARAMETERS, Array, Kernel, Layout, Problem
 
 
 def densifying(
-    problem: Problem, plan: Callable[[Problem], Kernel], must_be_dense: Callable[[str, Layout], bool]
+    problem: Problem,
+    plan: Callable[[Problem], Kernel],
+    must_be_dense: Callable[[str, Layout], bool],
 ) -> Kernel:
     """Plan for operands that are dense where they must be, with gamma and beta in one dtype."""
     dtypes = {}
@@ -26,7 +28,9 @@ def densifying(
     prepared = replace(problem, layouts={**problem.layouts, **changed})
     inner, dense = plan(prepared), problem.framework.dense
     wanted = [dtypes.get(name) for name in problem.op.slots]
-    narrow = problem.op.direction == "backward" and prepared.gradient_dtype != problem.gradient_dtype
+    narrow = (
+        problem.op.direction == "backward" and prepared.gradient_dtype != problem.gradient_dtype
+    )
 
     def kernel(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
         pairs = zip((x, b, c, d), wanted, strict=True)

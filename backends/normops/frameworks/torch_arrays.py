@@ -20,7 +20,6 @@ from normops.ops import Array, Layout
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-_SMALLEST_POOLED = 1 << 20  # Wrapping pooled memory in a tensor costs a few microseconds.
 
 
 def _signature(tensor: torch.Tensor) -> Hashable:
@@ -76,7 +75,7 @@ class TorchArrays(Framework):
 
     def allocator(self, shape: tuple[int, ...], dtype: str, device: str) -> Callable[[], Array]:
         size = math.prod(shape) * DTYPES[dtype].itemsize
-        if device == "cpu" and size >= _SMALLEST_POOLED:
+        if device == "cpu" and size >= pool.SMALLEST_TENSOR:
             return lambda: _wrap(pool.empty(shape, DTYPES[dtype], size))
         return partial(torch.empty, *shape, dtype=TORCH_DTYPES[dtype], device=torch.device(device))
 
@@ -113,8 +112,7 @@ class TorchArrays(Framework):
 def is_traced(values: tuple[Any, ...]) -> bool:
     """Whether a call is to be recorded, or has shapes without values.
 
-    No such call finds a cached plan: these types have no signature, no plan is made for
-    the meta device, and under jit.trace the sizes in a signature are tensors.
+    These types have no signature, and no plan is made for the meta device.
     """
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if any(tensor.is_nested or tensor.layout != torch.strided for tensor in tensors):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from normops import frameworks
-from normops.numba_backend import deferred, planner, team
+from normops import dispatch, frameworks, pool
+from normops.dtypes import DTYPES
+from normops.numba_backend import deferred, natives, planner, team
 from normops.numba_backend.job import LINE
 from normops.numba_backend.launcher import launcher
 from normops.ops import PARAMETERS, Array, Kernel, Problem
@@ -14,6 +17,7 @@ from normops.preparation import densifying
 
 
 def plan(problem: Problem) -> Kernel:
+    dispatch.fingerprint = natives.fingerprinter(hasattr(sys.modules.get("torch"), "nn"))
     scattered = len(planner.leading_axes(list(planner.row_operands(problem).values()))) > 2
     return densifying(problem, _plan, lambda name, layout: scattered or name in PARAMETERS)
 
@@ -22,7 +26,7 @@ def _plan(problem: Problem) -> Kernel:
     schedule, on_torch = planner.schedule(problem), problem.framework.name == "torch"
     launch, most = launcher(schedule, on_torch), schedule.most_threads
     choose_threads = team.beside_torch if on_torch else team.own
-    allocate, *others = problem.allocators()
+    allocate, *others = _allocators(problem)
     scratch_for = _Scratch(schedule.scratch_bytes)
 
     def small(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
@@ -43,6 +47,15 @@ def _plan(problem: Problem) -> Kernel:
         return results if others else first
 
     return general if others or schedule.scratch_bytes or most > 1 else small
+
+
+def _allocators(problem: Problem) -> list[Callable[[], Array]]:
+    found = problem.allocators()
+    for index, (shape, dtype) in enumerate(problem.results()):
+        size = math.prod(shape) * DTYPES[dtype].itemsize
+        if problem.framework.name == "torch" and size < pool.SMALLEST_TENSOR:
+            found[index] = natives.tensor_allocator(shape, dtype) or found[index]
+    return found
 
 
 class _Scratch(dict[int, Callable[[], Array]]):

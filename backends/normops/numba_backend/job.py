@@ -70,6 +70,21 @@ JOB = np.dtype(
     ]
 )
 
+READER = np.dtype(_words("none", "ndarray", "tensor", "parameter", "describe"))
+"""Addresses: of None, of three types, and of DLPack's function that describes a tensor."""
+
+MOST_AXES = 8
+BLANK = np.dtype(
+    [
+        *_words("version", "context", "deleter", "flags"),
+        *_words("data", "device", "form", "shape", "strides", "offset"),
+        *_words("size", "wrap"),
+        ("sizes", np.int64, (2, MOST_AXES)),
+    ]
+)
+"""A DLManagedTensorVersioned, where `form` holds ndim and dtype. Then its bytes, the function
+that makes a tensor of it, and its shape and strides."""
+
 MAILBOX = np.dtype(
     {"names": ["state", "lock", "number"], "formats": [np.int64] * 3, "itemsize": 2 * LINE}
 )

@@ -14,6 +14,9 @@ from normops.numba_backend.job import JOB, LINE, MAILBOX
 from normops.numba_backend.kernels.primitives import I8, I32, I64, POINTER, Value, call, primitive
 
 Job = Any
+WORD = 8
+OBJECT_BYTES = object.__basicsize__
+"""The head of a Python object. It ends with the type, and an ndarray goes on with its data."""
 
 
 def record_maker(dtype: np.dtype[Any]) -> Callable[..., Any]:

@@ -11,7 +11,10 @@ from collections.abc import Callable
 from numba.core import types
 
 from normops.numba_backend.job import ARRAY, JOB, LINE, MAILBOX
+from normops.numba_backend.kernels.arrays import bytes_of, fingerprint, new_tensor
 from normops.numba_backend.kernels.machine import (
+    OBJECT_BYTES,
+    WORD,
     Job,
     c_function,
     call_address,
@@ -28,15 +31,13 @@ from normops.numba_backend.kernels.machine import (
 from normops.numba_backend.kernels.primitives import inline, routine
 from normops.threads import MAX_THREADS
 
-_WORD, _JOB_BYTES, _ARRAY_BYTES, _MAILBOX_BYTES = 8, JOB.itemsize, ARRAY.itemsize, MAILBOX.itemsize
-_OBJECT_BYTES = object.__basicsize__  # It ends with the type. An ndarray goes on with its data.
+_JOB_BYTES, _ARRAY_BYTES, _MAILBOX_BYTES = JOB.itemsize, ARRAY.itemsize, MAILBOX.itemsize
 
 # A mailbox holds one of these, or the address of a job, with _RUNNING added once it is taken.
 _IDLE, _RUNNING, _ASLEEP = 0, 1, 2
 _SPINS = 8000
 
 _job_space, _cursor_space = stack_maker(_JOB_BYTES), stack_maker(MAX_THREADS * LINE)
-_bytes_of = c_function("PyBytes_AsString")
 _as_integer, _as_address = c_function("PyLong_AsSsize_t"), c_function("PyLong_AsVoidPtr")
 _as_float = c_function("PyFloat_AsDouble", types.float64)
 _from_integer = c_function("PyLong_FromSsize_t")
@@ -47,18 +48,18 @@ _sleep, _wake = c_function("PyThread_acquire_lock"), c_function("PyThread_releas
 
 
 def exports(variant: None) -> list[Callable[..., object]]:
-    return [entry, serve, member]
+    return [entry, serve, member, fingerprint, new_tensor]
 
 
 def entry(template: int, arguments: int, count: int) -> int:
     """The built-in `(threads, parallel, eps, *arrays)`. Returns whether rows were deferred."""
     address = _job_space()
-    copy_bytes(address, _bytes_of(template), _JOB_BYTES)
+    copy_bytes(address, bytes_of(template), _JOB_BYTES)
     job = job_at(address)
-    job.threads, job.parallel = _as_integer(peek(arguments)), _as_address(peek(arguments + _WORD))
-    job.eps = _as_float(peek(arguments + 2 * _WORD))
+    job.threads, job.parallel = _as_integer(peek(arguments)), _as_address(peek(arguments + WORD))
+    job.eps = _as_float(peek(arguments + 2 * WORD))
     for index in range(count - 3):
-        argument = arguments + (3 + index) * _WORD
+        argument = arguments + (3 + index) * WORD
         if peek(argument) != job.none:
             data = _data_of(job, argument)
             if data == 0:
@@ -81,8 +82,8 @@ def entry(template: int, arguments: int, count: int) -> int:
 def _data_of(job: Job, argument: int) -> int:
     """The address of an array's first element; or zero, with an exception set."""
     array = peek(argument)
-    if peek(array + _OBJECT_BYTES - _WORD) == job.ndarray:
-        return peek(array + _OBJECT_BYTES)  # type: ignore[no-any-return]
+    if peek(array + OBJECT_BYTES - WORD) == job.ndarray:
+        return peek(array + OBJECT_BYTES)  # type: ignore[no-any-return]
     number = _call_method(job.data_ptr, argument, 1, 0)
     if number == 0:
         return 0
