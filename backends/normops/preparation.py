@@ -1,14 +1,35 @@
-"""Copies the few operands that a compiled kernel cannot read as they are."""
+"""How a compiled kernel walks its operands, and copies of the few that it cannot."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from normops.dtypes import DTYPES
 from normops.ops import PARAMETERS, Array, Kernel, Layout, Problem
+
+
+def leading_axes(layouts: Sequence[Layout]) -> list[tuple[int, tuple[int, ...]]]:
+    """The axes that count rows, merged wherever all layouts allow: (size, stride of each)."""
+    axes: list[tuple[int, tuple[int, ...]]] = []
+    for axis, size in enumerate(layouts[0].shape[:-1]):
+        strides = tuple(layout.strides[axis] for layout in layouts)
+        if axes and axes[-1][1] == tuple(size * stride for stride in strides):
+            axes[-1] = axes[-1][0] * size, strides
+        elif size > 1:
+            axes.append((size, strides))
+    return axes
+
+
+def row_operands(problem: Problem) -> dict[str, Layout]:
+    """The operands that have x's shape, by their slot: x, b, c or d."""
+    return {
+        field: problem.layouts[name]
+        for field, name in zip("xbcd", problem.op.slots, strict=True)
+        if name in problem.layouts and name not in PARAMETERS
+    }
 
 
 def densifying(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+
 from cli_support import COMMAND, normbench, read_rows
 
 SHAPES = [f"2x{width}" for width in range(16, 26)]

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cli_support import normbench, read_rows
 
+from cli_support import normbench, read_rows
 from normbench.records import KEY
 
 KERNELS = Path(__file__).with_name("timed_kernels.py")

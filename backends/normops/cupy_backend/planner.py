@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from normops.cupy_backend.job import BOARD_BYTES, SUMS_BYTES, VECTOR_BYTES, WARP, Job, Variant
 from normops.dtypes import DTYPES, accumulator
-from normops.numba_backend.planner import leading_axes, row_operands
 from normops.ops import Problem
+from normops.preparation import leading_axes, row_operands
 
 _FORWARD = {2: [(4, 1024), (8, 512)], 4: [(4, 1024), (16, 512)], 8: [(4, 512), (16, 512)]}
 _BACKWARD = {2: [(4, 384)], 4: [(8, 384)], 8: [(4, 512)]}

@@ -70,13 +70,6 @@ class Framework(ABC):
         """Whether a result computed from `array` must carry a gradient."""
         return False
 
-    def guard(self, kernel: Kernel, problem: Problem, transparent: bool) -> Kernel:
-        """Wrap `kernel` in whatever the framework's own bookkeeping needs.
-
-        A transparent kernel consists of the framework's own operations.
-        """
-        return kernel
-
     def check_writable(self, out: Array) -> None:  # noqa: B027
         """Raise if `out` must not be written."""
 

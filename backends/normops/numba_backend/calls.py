@@ -13,12 +13,12 @@ from normops.numba_backend import deferred, natives, planner, team
 from normops.numba_backend.job import LINE
 from normops.numba_backend.launcher import launcher
 from normops.ops import PARAMETERS, Array, Kernel, Problem
-from normops.preparation import densifying
+from normops.preparation import densifying, leading_axes, row_operands
 
 
 def plan(problem: Problem) -> Kernel:
     dispatch.fingerprint = natives.fingerprinter(hasattr(sys.modules.get("torch"), "nn"))
-    scattered = len(planner.leading_axes(list(planner.row_operands(problem).values()))) > 2
+    scattered = len(leading_axes(list(row_operands(problem).values()))) > 2
     return densifying(problem, _plan, lambda name, layout: scattered or name in PARAMETERS)
 
 

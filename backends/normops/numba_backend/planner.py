@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from normops.dtypes import DTYPES, accumulator
 from normops.numba_backend.job import LINE, RECENT_ROWS, TILE_ROWS, VECTOR_BYTES, Variant
-from normops.ops import Layout, Problem
+from normops.ops import Problem
+from normops.preparation import leading_axes, row_operands
 from normops.threads import MAX_THREADS
 
-TILE_BYTES = 8 << 10
+TILE_BYTES = 16 << 10
 """Input measured at a time. It must still be in the first-level cache for the next pass."""
 CHUNK_BYTES = 128 << 10
 PANEL_BYTES = 512 << 10
 PREFETCHED_ROW_BYTES = 256 << 10
 """Wider rows would push themselves out of the cache if the next one were fetched early."""
 ELEMENTS_PER_THREAD = 12_000
-STREAMING_BYTES = 12 << 20
+STREAMING_BYTES = 16 << 20
 """Calls that move more leave nothing useful in the cache, so their results bypass it."""
 NARROW = 8
 """Rows up to this width are often off centre. They fit one vector of float64, which has room."""
@@ -43,27 +43,6 @@ def variant(problem: Problem) -> Variant:
     if problem.width <= lanes // 2:
         lanes //= 2
     return Variant(problem.op.direction, dtype, parameters, bits, lanes)
-
-
-def leading_axes(layouts: Sequence[Layout]) -> list[tuple[int, tuple[int, ...]]]:
-    """The axes that count rows, merged wherever all layouts allow: (size, stride of each)."""
-    axes: list[tuple[int, tuple[int, ...]]] = []
-    for axis, size in enumerate(layouts[0].shape[:-1]):
-        strides = tuple(layout.strides[axis] for layout in layouts)
-        if axes and axes[-1][1] == tuple(size * stride for stride in strides):
-            axes[-1] = axes[-1][0] * size, strides
-        elif size > 1:
-            axes.append((size, strides))
-    return axes
-
-
-def row_operands(problem: Problem) -> dict[str, Layout]:
-    """The operands that have x's shape, by their name in the job."""
-    return {
-        field: problem.layouts[name]
-        for field, name in zip("xbcd", problem.op.slots, strict=True)
-        if name in problem.layouts and name not in ("gamma", "beta")
-    }
 
 
 def schedule(problem: Problem) -> Schedule:
