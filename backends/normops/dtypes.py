@@ -1,16 +1,37 @@
 """The four floating-point types, by name."""
 
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "float64": np.dtype(np.float64),
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
+_NAMES = ("float64", "float32", "float16", "bfloat16")
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    if name not in _NAMES:
+        raise KeyError(name)
+    if name == "bfloat16":
+        import ml_dtypes  # It takes longer than all the rest of the first call.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        return _dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+DTYPES = _Dtypes()
 
 
 def accumulator(*dtypes: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import platform
 import subprocess
@@ -12,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from normops import disk_cache
 from normops.threads import usable_cores
 
 
@@ -33,7 +35,9 @@ def free_bytes() -> int:
 def record() -> dict[str, Any]:
     import cpuinfo
 
-    cpu = cpuinfo.get_cpu_info()
+    # Asking takes over a second, and the answer holds until the next boot.
+    key = "cpuinfo", platform.node(), round(psutil.boot_time())
+    cpu = json.loads(disk_cache.cached(key, lambda: cpuinfo.get_cpu_info_json().encode()))
     caches = [cpu.get(f"l{level}_cache_size") for level in (2, 3)]
     return {
         "cpu": cpu.get("brand_raw") or platform.machine(),

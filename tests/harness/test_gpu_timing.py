@@ -1,4 +1,4 @@
-"""The GPU timing logic, on a stand-in device whose "memory" is NumPy's and whose graphs are lists."""
+"""The GPU timing logic, on a stand-in device with NumPy's memory and lists for graphs."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ CACHE = 40_000
 
 
 class StandIn(devices.Gpu):
-    """Each launch takes a microsecond, and work on a side stream ends only when it is waited for."""
+    """Each launch takes 100 us, and work on a side stream ends only when it is waited for."""
 
     def __init__(self):
         self.clock, self.capturing, self.pending = 0.0, None, []
@@ -27,7 +27,7 @@ class StandIn(devices.Gpu):
         elif self.capturing is not None:
             self.capturing.append(work)
         else:
-            self.clock += 1e-3
+            self.clock += 0.1
             work()
 
     def wait(self):
@@ -47,7 +47,7 @@ class StandIn(devices.Gpu):
         return Event()
 
     def milliseconds(self, start, end):
-        return 100 * (end.time - start.time)
+        return end.time - start.time
 
     def capture(self, run):
         self.capturing = graph = []

@@ -16,7 +16,7 @@ import normops
 from normbench.grading import judge
 from normbench.values import cast
 from normops import frameworks
-from normops.numba_backend import bandwidth, planner
+from normops.numba_backend import bandwidth, natives, planner
 from normops.ops import OPS
 
 RNG = np.random.default_rng(0)
@@ -30,7 +30,9 @@ def _default_threads():
 
 
 def python(code, **variables):
-    preamble = "import os, sys, numpy as np, normops; x = np.arange(300_000, dtype='f4').reshape(300, -1)\n"
+    preamble = (
+        "import os, sys, numpy, normops; x = numpy.arange(3e5, dtype='f4').reshape(300, -1)\n"
+    )
     command = [sys.executable, "-c", preamble + code]
     done = subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=280
@@ -90,7 +92,8 @@ torch.set_num_threads(2)
 t = torch.from_numpy(x)
 before = normops.layer_norm(x), normops.layer_norm(t).numpy(), (t + t).sum()
 if os.fork() == 0:
-    os._exit(int((normops.layer_norm(x) != before[0]).any() or (normops.layer_norm(t).numpy() != before[1]).any()))
+    after = normops.layer_norm(x), normops.layer_norm(t).numpy()
+    os._exit(0 if numpy.array_equal(after, before[:2]) else 1)
 print(os.wait()[1], (before[0] == before[1]).all(), torch.get_num_threads())
 """
     assert python(code) == "0 True 2"
@@ -123,7 +126,8 @@ def test_cpus_without_avx512_or_f16c(cpu, dtypes):
     code = f"""
 from normbench.testing import assert_correct
 kinds = ["offset", "constant", "outliers", "row-counts", "non-finite", "huge", "tiny"]
-checks = assert_correct("numba", ops="layer_norm", directions="forward", dtypes={dtypes}, kinds=kinds)
+what = dict(ops="layer_norm", directions="forward", dtypes={dtypes}, kinds=kinds)
+checks = assert_correct("numba", **what)
 print({{finding.grade for finding in checks.findings}})
 """
     assert python(code, NUMBA_CPU_NAME=cpu) == "{'tight'}"
@@ -152,3 +156,36 @@ def test_every_way_of_copying_copies():
         target[...] = 0
         copy()
         assert np.array_equal(target, X)
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (4, 37), (15, 16), (17, 9), (35, 50), (300, 3)])
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+def test_a_transposed_input_gives_the_bits_of_its_copy(shape, dtype):
+    x = cast(RNG.normal(size=shape), dtype)
+    assert normops.layer_norm(np.asfortranarray(x)).tobytes() == normops.layer_norm(x).tobytes()
+
+
+def test_fingerprints_differ_exactly_where_layouts_do():
+    torch = pytest.importorskip("torch")
+    fingerprint, a = natives.fingerprinter(True), np.zeros((4, 4), "f4")
+    arrays = [None, a, a.T, a[:2], a.reshape(4, 4, 1), a.view("i4"), a.view(">f4"), a.astype("f2")]
+    tensor = torch.from_numpy(a)
+    arrays += [tensor, tensor.T, tensor[:2], tensor.half(), tensor.bfloat16()]
+    assert len({fingerprint(p, q) for p in arrays for q in arrays}) == len(arrays) ** 2
+    assert fingerprint(a + 1, torch.nn.Parameter(tensor + 1)) == fingerprint(a, tensor)
+    for stranger in ([1.0], tensor.to_sparse(), tensor.to("meta"), np.zeros((1,) * 9)):
+        assert fingerprint(a, stranger) == b""
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+def test_small_tensors_own_their_memory_and_give_it_back(dtype):
+    torch = pytest.importorskip("torch")
+    allocate = natives.tensor_allocator((3, 50, 70), dtype)
+    tracemalloc.start()
+    held = [allocate().fill_(value)[1:] for value in range(20)]
+    assert [view.unique().item() for view in held] == list(range(20))
+    assert (held[0].dtype, held[0].stride()) == (getattr(torch, dtype), (3500, 70, 1))
+    taken = tracemalloc.get_traced_memory()[0]
+    del held
+    assert taken - tracemalloc.get_traced_memory()[0] >= 20 * 10_500 * 2
+    tracemalloc.stop()

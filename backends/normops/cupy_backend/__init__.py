@@ -17,6 +17,7 @@ class CupyBackend(Backend):
     requires: Mapping[str, str] = {"cupy": _REMEDY}
     writes_out = True
     tight = True
+    compile_seconds = 60.0
 
     def unavailable(self, device: str) -> str | None:
         if reason := super().unavailable(device):

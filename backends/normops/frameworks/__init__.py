@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from normops.ops import Array, Kernel, Layout, Problem
+from normops.ops import Array, Layout
 
 _ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
 NAMES = tuple(_ARRAY_TYPES)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -16,7 +16,11 @@ from normops.dtypes import DTYPES
 from normops.frameworks import Framework, dtype_error
 from normops.ops import Array, Layout
 
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+@functools.cache
+def _name(dtype: np.dtype[Any]) -> str:
+    """`dtype.name` takes microseconds, and ignores the byte order."""
+    return dtype.name if dtype.isnative else str(dtype)
 
 
 class NumpyArrays(Framework):
@@ -26,8 +30,7 @@ class NumpyArrays(Framework):
         self.signatures = {np.ndarray: attrgetter("shape", "strides", "dtype")}
 
     def layout(self, array: Array) -> Layout:
-        dtype = _NAMES.get(array.dtype) or str(array.dtype)
-        return Layout(array.shape, array.strides, dtype, "cpu")
+        return Layout(array.shape, array.strides, _name(array.dtype), "cpu")
 
     def accept(self, name: str, value: Any) -> Array:
         if type(value) is not np.ndarray and np.ma.is_masked(value):
@@ -38,7 +41,7 @@ class NumpyArrays(Framework):
             raise ValueError(
                 f"{name} must be rectangular, but its nested lists are ragged"
             ) from error
-        if array.dtype in _NAMES:
+        if _name(array.dtype) in DTYPES:
             return array
         if array.dtype.kind in "biu":
             return array.astype(np.float64)
@@ -58,8 +61,8 @@ class NumpyArrays(Framework):
     def allocator(self, shape: tuple[int, ...], dtype: str, device: str) -> Callable[[], Array]:
         size = math.prod(shape) * DTYPES[dtype].itemsize
         if size < pool.SMALLEST:
-            return partial(np.empty, shape, DTYPES[dtype])
-        return partial(pool.empty, shape, DTYPES[dtype], size)
+            return functools.partial(np.empty, shape, DTYPES[dtype])
+        return functools.partial(pool.empty, shape, DTYPES[dtype], size)
 
     def dense(self, array: Array, dtype: str) -> Array:
         return array.astype(DTYPES[dtype], order="C")

@@ -124,7 +124,7 @@ def is_traced(values: tuple[Any, ...]) -> bool:
 
 
 def _wrap(array: NDArray[Any]) -> torch.Tensor:
-    if array.dtype == DTYPES["bfloat16"]:
+    if array.dtype.kind == "V":  # bfloat16
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

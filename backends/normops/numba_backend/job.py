@@ -47,6 +47,7 @@ JOB = np.dtype(
             "tile",  # Rows measured at a time.
             "chunk",  # Rows that a thread takes at a time; zero for its whole share.
             "lookahead",  # Bytes between an element and the one prefetched with it.
+            "lead",  # Likewise in a result; or zero.
             "depth",  # Terms that a lane adds plainly before a compensated addition.
             "centred",
             "fused",
@@ -64,6 +65,7 @@ JOB = np.dtype(
             "parallel",  # Address of GOMP_parallel, to be used in place of the team; or zero.
             "member",  # Address of what GOMP_parallel is to run.
             "thread_number",  # Address of omp_get_thread_num.
+            "cpu",  # The core that the caller runs on.
             "cursors",  # Address of one cache line per thread: the next row of its share.
             "deferred",  # Set when rows were left, as NaN, for want of exponent range.
         ),

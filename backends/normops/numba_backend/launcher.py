@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from normops.dtypes import DTYPES
 from normops.errors import NoMemoryBehindError
@@ -14,10 +17,12 @@ from normops.numba_backend.job import JOB, VECTOR_BYTES
 from normops.numba_backend.planner import Schedule
 
 _DATA_PTR = sys.intern("data_ptr")
-_NEUTRAL = {
-    name: np.repeat(np.array([[1], [0]], dtype), VECTOR_BYTES, 1) for name, dtype in DTYPES.items()
-}
-"""What is read in place of an absent gamma and an absent beta."""
+
+
+@functools.cache
+def _neutral(dtype: str) -> NDArray[Any]:
+    """What is read in place of an absent gamma and an absent beta."""
+    return np.repeat(np.array([[1], [0]], DTYPES[dtype]), VECTOR_BYTES, 1)
 
 
 def launcher(schedule: Schedule, beside_torch: bool) -> Callable[..., int]:
@@ -29,7 +34,7 @@ def launcher(schedule: Schedule, beside_torch: bool) -> Callable[..., int]:
     for name, fields in schedule.arrays.items():
         for field, value in fields.items():
             job[name][field] = value
-    for name, neutral in zip("cd", _NEUTRAL[variant.parameter_dtype], strict=True):
+    for name, neutral in zip("cd", _neutral(variant.parameter_dtype), strict=True):
         job[name]["address"] = neutral.ctypes.data
     kernel = loader.load(variant.direction, variant)
     job["work"], job["finish"] = kernel["work"], kernel["finish"]

@@ -13,12 +13,14 @@ from normops.threads import MAX_THREADS
 TILE_BYTES = 16 << 10
 """Input measured at a time. It must still be in the first-level cache for the next pass."""
 CHUNK_BYTES = 128 << 10
-PANEL_BYTES = 512 << 10
+PANEL_BYTES = 256 << 10
 PREFETCHED_ROW_BYTES = 256 << 10
 """Wider rows would push themselves out of the cache if the next one were fetched early."""
-ELEMENTS_PER_THREAD = 12_000
+ELEMENTS_PER_THREAD = 20_000
 STREAMING_BYTES = 16 << 20
 """Calls that move more leave nothing useful in the cache, so their results bypass it."""
+LEAD_BYTES = 8 << 10
+"""How far ahead the lines of a large result are fetched, where it does not bypass the cache."""
 NARROW = 8
 """Rows up to this width are often off centre. They fit one vector of float64, which has room."""
 
@@ -57,9 +59,8 @@ def schedule(problem: Problem) -> Schedule:
     gathered = [name for name, a in operands.items() if width > 1 and a.strides[-1] != itemsize]
     panel = _panel_rows(row_bytes, strides[0] == itemsize) if gathered else rows
     results = 1 if backward else len(problem.op.outputs)
-    streaming = rows * row_bytes * (len(operands) + results) >= STREAMING_BYTES and (
-        row_bytes % LINE == 0 or row_bytes >= 16 * LINE
-    )
+    large = rows * row_bytes * (len(operands) + results) >= STREAMING_BYTES
+    streaming = large and (row_bytes % VECTOR_BYTES == 0 or row_bytes >= 16 * LINE)
     arrays = {name: {"staging": -1} for name in "xbcd"}
     scratch = 0
     for (name, layout), outer, stride in zip(operands.items(), outers, strides, strict=True):
@@ -82,6 +83,7 @@ def schedule(problem: Problem) -> Schedule:
         "tile": tile,
         "chunk": 0 if backward else _chunk_rows(rows, row_bytes, panel if gathered else tile),
         "lookahead": _lookahead(tile, strides[0], row_bytes) if not gathered else 0,
+        "lead": _whole(LEAD_BYTES, row_bytes if streaming else 1) * large,
         "centred": problem.op.centred,
         "fused": "d" in operands if backward else problem.op.fused,
         "streaming": streaming,
@@ -114,7 +116,7 @@ def _precision(chosen: Variant) -> dict[str, float]:
 
 
 def _panel_rows(row_bytes: int, transposed: bool) -> int:
-    if transposed and 16 * row_bytes <= 8 * PANEL_BYTES:
+    if transposed and 16 * row_bytes <= 16 * PANEL_BYTES:
         return 16 * _clamp(PANEL_BYTES // (16 * row_bytes), 1, 16)
     return _clamp(TILE_BYTES // row_bytes, 1, TILE_ROWS)
 
@@ -125,7 +127,7 @@ def _chunk_rows(rows: int, row_bytes: int, unit: int) -> int:
 
 def _lookahead(tile: int, stride: int, row_bytes: int) -> int:
     if row_bytes > PREFETCHED_ROW_BYTES:
-        return 16 * LINE
+        return 64 * LINE
     return tile * stride * max(1, 2048 // (tile * row_bytes))
 
 

@@ -12,6 +12,8 @@ from normops.interface import Backend
 from normops.numpy_backend.kernels import backward, forward
 from normops.ops import Array, Kernel, Problem
 
+_BUFFER = 128
+
 
 class NumpyBackend(Backend):
     requires: Mapping[str, str] = {"numpy": "pip install numpy"}
@@ -26,6 +28,8 @@ class NumpyBackend(Backend):
 
         @np.errstate(all="ignore")  # NaN and infinity are results like any other.
         def kernel(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
+            # Within errstate this is local. Larger buffers make broadcasting copy whole rows.
+            np.setbufsize(_BUFFER if width >= _BUFFER else np.getbufsize())
             results = [first() if out is None else out, *(allocate() for allocate in others)]
             if op.direction == "backward":
                 dx, *sums = results

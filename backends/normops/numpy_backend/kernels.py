@@ -13,8 +13,9 @@ import numpy as np
 from normops.numpy_backend.scaled import LOWEST, ColumnSums, Scaled, fold
 from normops.ops import Array
 
-_BLOCK = 1 << 15
+_BLOCK = 1 << 16
 _SERIAL_DOT = 8192  # BLAS splits longer products among threads, which changes their bits.
+_ONES = np.ones(_SERIAL_DOT)
 _ROOMY = 2.0**400  # Products of two numbers within this factor of 1 are safe.
 
 
@@ -89,7 +90,7 @@ def _centre(block: Array, centred: bool, strict: bool) -> Array:
     if not centred:
         return _mean_product(block, block, strict)
     # A mean that is rounded leaves a remainder. It matters where the spread is small.
-    mean = block.sum(axis=1, keepdims=True) / block.shape[1]
+    mean = _mean(block, strict=False)
     block -= mean
     if strict:
         block -= _mean(block, strict)
@@ -102,8 +103,10 @@ def _centre(block: Array, centred: bool, strict: bool) -> Array:
 
 
 def _mean(block: Array, strict: bool) -> Array:
-    total = fold(block.copy()) if strict else block.sum(axis=1, keepdims=True)
-    return total / block.shape[1]
+    width = block.shape[1]
+    if strict or width > _SERIAL_DOT:
+        return fold(block) / width
+    return np.vecdot(block, _ONES[:width])[:, None] / width
 
 
 def _mean_product(a: Array, b: Array, strict: bool) -> Array:

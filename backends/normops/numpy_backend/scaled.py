@@ -50,12 +50,14 @@ class Scaled:
 
 
 def fold(terms: Array) -> Array:
-    """The sum over the last axis as a balanced tree, which `sum` is not. Overwrites `terms`."""
-    while (size := terms.shape[-1]) > 1:
+    """The sum over the last axis as a balanced tree, which `sum` is not. The axis is kept."""
+    terms = terms.T
+    while (size := len(terms)) > 1:
         half = size // 2
-        terms[..., :half] += terms[..., size - half :]
-        terms = terms[..., : size - half]
-    return terms
+        # Once rows are short, NumPy's inner loop had better run across them.
+        folded = np.add(terms[:half], terms[size - half :], order="K" if half > 32 else "C")
+        terms = np.concatenate([folded, terms[half : half + 1]]) if size % 2 else folded
+    return terms.T
 
 
 class ColumnSums:

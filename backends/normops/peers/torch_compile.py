@@ -21,7 +21,6 @@ _COMPILER = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
 class TorchCompileBackend(TorchBackend):
     differentiable = False
     by_default = False
-    compile_seconds = 240.0
     compile_seconds = 120.0
 
     def unavailable(self, device: str) -> str | None:

@@ -47,7 +47,7 @@ class Method:
     def copies(self, size: int) -> int:
         """How many sets of operands there are. Warm rounds take turns, to vary their placement."""
         if not self.rotates:
-            return max(1, min(8, (32 << 20) // size))
+            return max(1, min(8, (4 << 20) // size))
         return max(2, min(16 if self.device == "cpu" else 256, -(-3 * self.cache_bytes // size)))
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from normops.numba_backend.job import BLANK, LINE, MOST_AXES, READER
 from normops.numba_backend.kernels.machine import (
+    INT,
     OBJECT_BYTES,
     WORD,
     c_function,
@@ -18,7 +19,7 @@ from normops.numba_backend.kernels.machine import (
     stack_maker,
 )
 
-_MOST_ARRAYS, _INT, _BLANK_BYTES = 5, 0xFFFFFFFF, BLANK.itemsize
+_MOST_ARRAYS, _BLANK_BYTES = 5, BLANK.itemsize
 # Offsets in PyArrayObject, and in its descr of the word with kind, byte order and type number.
 _NDIM, _SHAPE, _STRIDES, _DESCR = (OBJECT_BYTES + WORD * field for field in (1, 2, 3, 5))
 _DTYPE = OBJECT_BYTES + WORD
@@ -44,13 +45,13 @@ def fingerprint(template: int, arguments: int, count: int) -> int:
         if array == reader.none:
             ndim, dtype = 0, -1
         elif kind == reader.ndarray:
-            ndim, dtype = peek(array + _NDIM) & _INT, peek(peek(array + _DESCR) + _DTYPE)
+            ndim, dtype = peek(array + _NDIM) & INT, peek(peek(array + _DESCR) + _DTYPE)
             shape, strides = peek(array + _SHAPE), peek(array + _STRIDES)
         elif kind == reader.tensor or kind == reader.parameter:
-            if call_address(reader.describe, array, space + _TENSOR_AT) & _INT:
+            if call_address(reader.describe, array, space + _TENSOR_AT) & INT:
                 _clear_error()
             else:
-                ndim, dtype, device = tensor.form & _INT, tensor.form, tensor.device
+                ndim, dtype, device = tensor.form & INT, tensor.form, tensor.device
                 shape, strides = tensor.shape, tensor.strides
         if not 0 <= ndim <= MOST_AXES:
             end = start
@@ -76,4 +77,4 @@ def new_tensor(template: int, arguments: int, count: int) -> int:
     blank = _blank_at(block)
     blank.data = (block + _BLANK_BYTES + LINE - 1) & -LINE
     blank.shape, blank.strides = block + _SIZES_AT, block + _SIZES_AT + MOST_AXES * WORD
-    return 0 if call_address(blank.wrap, block, result) & _INT else peek(result)  # type: ignore[no-any-return]
+    return 0 if call_address(blank.wrap, block, result) & INT else peek(result)  # type: ignore[no-any-return]

@@ -82,7 +82,7 @@ def _tile(job: Job, first: int, count: int, x: Rows, dy: Rows, dresidual: Rows, 
         factors = stats.sums[r], -stats.squares[r], stats.gain[r] * stats.scale[r]
         inputs = row_of(x, r), row_of(dy, r), row_of(dresidual, r), fused, job.lookahead
         terms = inputs, standardiser(stats, r), gamma, factors
-        sweep(_differentiate, row_of(dx, r), width, job.streaming != 0, terms)
+        sweep(_differentiate, job, row_of(dx, r), width, terms)
 
 
 @inline

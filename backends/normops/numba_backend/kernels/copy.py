@@ -25,7 +25,7 @@ def exports(variant: Variant) -> list[Callable[..., None]]:
 @inline
 def _tile(job: Job, first: int, count: int, x: Rows, b: Rows, d: Rows, state: Any) -> None:
     target = result_rows(job, job.first, x.start, first).start
-    sweep(_move, target, count * job.width, job.streaming != 0, (x.start, job.lookahead))
+    sweep(_move, job, target, count * job.width, (x.start, job.lookahead))
 
 
 @inline

@@ -60,12 +60,12 @@ def _tile(job: Job, first: int, count: int, x: Rows, residual: Rows, _: Rows, st
         source = Rows(kept, total.stride) if streaming else total
         for r in range(count):
             terms = row_of(x, r), row_of(residual, r), row_of(source, r), streaming
-            sweep(_add, ties_to_even(row_of(total, r)), width, streaming, terms)
+            sweep(_add, job, ties_to_even(row_of(total, r)), width, terms)
     measure(job, source, count, stats)
     for r in range(count):
         upcoming = row_of(x, r) + job.lookahead, row_of(residual, r) + job.lookahead, fused
         row = row_of(source, r), standardiser(stats, r), gamma, beta, upcoming
-        sweep(_normalise, row_of(y, r), width, streaming, row)
+        sweep(_normalise, job, row_of(y, r), width, row)
 
 
 @inline

@@ -8,7 +8,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from normops.numba_backend.kernels.primitives import I64, Value, inline, primitive, shuffle
+from normops.numba_backend.kernels.primitives import I64, Value, fetch, inline, primitive, shuffle
+
+_SMALL_SIDE = 4
 
 
 def _transposer(itemsize: int, side: int) -> Callable[..., None]:
@@ -25,6 +27,8 @@ def _transposer(itemsize: int, side: int) -> Callable[..., None]:
             return builder.inttoptr(address, vector.as_pointer())
 
         lines = [builder.load(line(source, stride, index), align=1) for index in range(side)]
+        for index in range(side, 2 * side) if side > 1 else ():  # The next columns.
+            fetch(builder, line(source, stride, index))
         for _ in range(side.bit_length() - 1):
             pairs = zip(lines[: side // 2], lines[side // 2 :], strict=True)
             lines = [shuffle(builder, a, b, lanes) for a, b in pairs for lanes in (low, high)]
@@ -49,12 +53,12 @@ def _picker(itemsize: int, count: int) -> Callable[..., None]:
 
 def exports(itemsize: int) -> list[Callable[..., None]]:
     side = 8 if itemsize == 8 else 16
-    transpose, move = _transposer(itemsize, side), _transposer(itemsize, 1)
+    transpose, transpose_small, move = (_transposer(itemsize, n) for n in (side, _SMALL_SIDE, 1))
     pick = _picker(itemsize, side)
 
     @inline
-    def gather_row(target: int, source: int, first: int, width: int, step: int) -> None:
-        i = first
+    def gather_row(target: int, source: int, width: int, step: int) -> None:
+        i = 0
         while step == 2 * itemsize and i + side < width:
             pick(target + i * itemsize, source + i * step)
             i += side
@@ -62,16 +66,25 @@ def exports(itemsize: int) -> list[Callable[..., None]]:
             move(target + i * itemsize, 0, source + i * step, 0)
             i += 1
 
+    @inline
+    def in_blocks(copy: Callable[..., None], size: int, block: Any) -> None:
+        """The last block of each direction overlaps the one before, and so is whole."""
+        target, source, rows, width, step = block
+        for column in range(0, width, size):
+            i = min(column, width - size)
+            for row in range(0, rows, size):
+                r = min(row, rows - size)
+                corner = target + (r * width + i) * itemsize
+                copy(corner, width * itemsize, source + r * itemsize + i * step, step)
+
     def gather(target: int, source: int, rows: int, width: int, stride: int, step: int) -> None:
-        row_bytes = width * itemsize
-        block_rows = rows & -side if stride == itemsize else 0
-        block_width = width & -side
-        for i in range(0, block_width, side):
-            for r in range(0, block_rows, side):
-                corner = target + r * row_bytes + i * itemsize
-                transpose(corner, row_bytes, source + r * stride + i * step, step)
-        for r in range(rows):
-            done = block_width if r < block_rows else 0
-            gather_row(target + r * row_bytes, source + r * stride, done, width, step)
+        least, block = min(rows, width) * (stride == itemsize), (target, source, rows, width, step)
+        if least >= side:
+            in_blocks(transpose, side, block)
+        elif least >= _SMALL_SIDE:
+            in_blocks(transpose_small, _SMALL_SIDE, block)
+        else:
+            for r in range(rows):
+                gather_row(target + r * width * itemsize, source + r * stride, width, step)
 
     return [gather]

@@ -16,6 +16,8 @@ from normops.numba_backend.kernels.rows import (
     itemsize,
     lanes,
     load,
+    prefetch,
+    prefetch_line,
     zeros,
 )
 from normops.numba_backend.kernels.vectors import Vector, lane_sums, larger, largest
@@ -90,25 +92,44 @@ def for_tiles(
 
 
 @inline
-def sweep(step: Callable[..., None], out: Row, width: int, streaming: bool, state: Any) -> None:
-    """Call `step(out, i, count, streaming, state)` for each vector of the row `out`."""
-    full = lanes(out)
+def sweep(step: Callable[..., None], job: Job, out: Row, width: int, state: Any) -> None:
+    """Call `step(out, i, count, streaming, state)` for each vector of the row `out`.
+
+    A plain store that misses the cache holds up all later ones, so its line is fetched early.
+    """
+    full, later = lanes(out), out + job.lead
     if is_short(out):
         step(out, 0, width, False, state)
         return
-    streaming = streaming and address_of(out) % itemsize(out) == 0
-    i = 0
-    part = min(width, (-address_of(out) % LINE) // itemsize(out)) if streaming else 0
+    streaming = job.streaming != 0 and address_of(out) % itemsize(out) == 0
+    fetching = job.lead != 0 and not streaming
+    i = part = 0
+    if streaming:
+        part = min(width, _before_line(out))
+        rest = (width - _before_line(later)) & (full - 1)
+        if rest:
+            prefetch_line(later, width - rest)
+            prefetch_line(later, width - 1)
     while True:  # The part before the first cache line, whole vectors, and the part left over.
         if part:
             step(out, i, part, False, state)
             i += part
         while i + full <= width:
+            if fetching:
+                prefetch(later, i)
             step(out, i, full, streaming, state)
             i += full
         part = width - i
         if part == 0:
             return
+        if fetching:
+            prefetch(later, i)
+
+
+@inline
+def _before_line(row: Row) -> int:
+    """How many elements precede the row's first cache line."""
+    return (-address_of(row) & (LINE - 1)) // itemsize(row)  # type: ignore[no-any-return]
 
 
 @inline

@@ -15,6 +15,8 @@ from normops.numba_backend.kernels.primitives import I8, I32, I64, POINTER, Valu
 
 Job = Any
 WORD = 8
+INT = 0xFFFFFFFF
+"""The bits of a word that a C int fills."""
 OBJECT_BYTES = object.__basicsize__
 """The head of a Python object. It ends with the type, and an ndarray goes on with its data."""
 
@@ -106,7 +108,7 @@ def call_address(builder: Any, function: Value, *arguments: Value) -> Any:
 
 
 def c_function(name: str, result: Any = types.int64) -> Callable[..., Any]:
-    """A primitive that calls a function of Python's C API with words."""
+    """A primitive that calls a function of C or of Python's C API with words."""
     returned = {types.int64: I64, types.int32: I32, types.float64: ir.DoubleType()}[result]
     return primitive(result)(
         lambda builder, *words: call(builder, name, returned, *(word.ir for word in words))

@@ -11,6 +11,8 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin
 
+from normops.numba_backend.kernels.pipeline import ToIR
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -19,7 +21,9 @@ OPTIONS = {"error_model": "numpy", "_nrt": False, "fastmath": False, "boundschec
 
 
 def _compiled(function: Function, **options: bool) -> Function:
-    jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS, **options)
+    jit = numba.njit(
+        no_cpython_wrapper=True, no_cfunc_wrapper=True, pipeline_class=ToIR, **OPTIONS, **options
+    )
     return cast(Function, jit(function))
 
 
@@ -77,6 +81,12 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     """Call an LLVM intrinsic or a C function."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def fetch(builder: Any, pointer: Any) -> None:
+    """Ask for a cache line. Any address will do."""
+    line = builder.bitcast(pointer, POINTER)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
 
 def suffix(vector: Any) -> str:

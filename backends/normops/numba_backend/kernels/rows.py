@@ -24,6 +24,7 @@ from normops.numba_backend.kernels.primitives import (
     Value,
     call,
     constant,
+    fetch,
     primitive,
     suffix,
 )
@@ -197,11 +198,18 @@ def _write(builder: Any, row: Value, index: Value, value: Value) -> None:
     builder.store(resize(builder, value.ir, element), _element(builder, row, index.ir, element))
 
 
+def _prefetch(builder: Any, row: Value, index: Value, size: int) -> None:
+    start = _element(builder, row, index.ir, POINTER.pointee)
+    for offset in range(0, size, LINE):
+        fetch(builder, builder.gep(start, [I64(offset)]))
+
+
 @primitive(types.none)
 def prefetch(builder: Any, row: Value, index: Value) -> None:
     """Ask for the cache lines of one vector. Any address will do."""
-    storage = row.type.storage
-    start = _element(builder, row, index.ir, POINTER.pointee)
-    for offset in range(0, storage.form.lanes * storage.itemsize, LINE):
-        line = builder.gep(start, [I64(offset)])
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+    _prefetch(builder, row, index, row.type.storage.form.lanes * row.type.storage.itemsize)
+
+
+@primitive(types.none)
+def prefetch_line(builder: Any, row: Value, index: Value) -> None:
+    _prefetch(builder, row, index, 1)

@@ -6,6 +6,7 @@ microseconds to unbox. This entry is a built-in function, and its threads hold n
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 from numba.core import types
@@ -13,6 +14,7 @@ from numba.core import types
 from normops.numba_backend.job import ARRAY, JOB, LINE, MAILBOX
 from normops.numba_backend.kernels.arrays import bytes_of, fingerprint, new_tensor
 from normops.numba_backend.kernels.machine import (
+    INT,
     OBJECT_BYTES,
     WORD,
     Job,
@@ -45,6 +47,9 @@ _call_method, _forget = c_function("PyObject_VectorcallMethod"), c_function("Py_
 _raise = c_function("PyErr_SetNone")
 _release_gil, _take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 _sleep, _wake = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
+_LINUX, _MASK_BYTES = sys.platform == "linux", 128
+_current_cpu, _mask_space = c_function("sched_getcpu"), stack_maker(_MASK_BYTES)
+_get_affinity, _set_affinity = c_function("sched_getaffinity"), c_function("sched_setaffinity")
 
 
 def exports(variant: None) -> list[Callable[..., object]]:
@@ -103,6 +108,7 @@ def _in_parallel(address: int) -> None:
     if job.parallel:
         call_address(job.parallel, job.member, address, job.threads, 0)
         return
+    job.cpu = _current_cpu() & INT if _LINUX else 0
     for number in range(1, job.threads):  # A helper that is busy with another call is left out.
         mailbox = job.team + number * _MAILBOX_BYTES
         if not exchange(mailbox, _IDLE, address) and exchange(mailbox, _ASLEEP, address):
@@ -130,9 +136,23 @@ def _take_shares(address: int, number: int) -> None:
                 call_address(job.work, address, first, min(stop, first + chunk), slot)
 
 
+@inline
+def _step_aside(cpu: int) -> None:
+    """Leave the caller's core. Linux often wakes a helper there, though others are idle."""
+    if _LINUX and _current_cpu() & INT == cpu and cpu < 8 * _MASK_BYTES:
+        mask = _mask_space()
+        if _get_affinity(0, _MASK_BYTES, mask) & INT == 0:
+            word = mask + (cpu >> 6) * WORD
+            allowed = peek(word)
+            poke(word, allowed & ~(1 << (cpu & 63)))
+            _set_affinity(0, _MASK_BYTES, mask)
+            poke(word, allowed)
+            _set_affinity(0, _MASK_BYTES, mask)
+
+
 def member(address: int) -> None:
     """What each thread of an OpenMP team runs."""
-    _take_shares(address, call_address(job_at(address).thread_number) & 0xFFFFFFFF)
+    _take_shares(address, call_address(job_at(address).thread_number) & INT)
 
 
 def serve(mailbox: int) -> None:
@@ -142,6 +162,7 @@ def serve(mailbox: int) -> None:
         state = peek(mailbox)
         if state != _IDLE:
             if exchange(mailbox, state, state + _RUNNING):
+                _step_aside(job_at(state).cpu)
                 _take_shares(state, mailbox_at(mailbox).number)
                 poke(mailbox, _IDLE)
             spins = 0
