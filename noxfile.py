@@ -17,6 +17,7 @@ def install(session: nox.Session, *extras: str, groups: tuple[str, ...] = ()) ->
     """The project with these extras. Its own range for torch is wide; runs here use one release."""
     pins = [TORCH] if {"torch", "peers"} & set(extras) else []
     tools = nox.project.dependency_groups(PROJECT, *groups)
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # Only what is imported gets compiled, and once.
     session.install("--no-compile", "-e", f".[{','.join(extras)}]", *pins, *tools)
 
 

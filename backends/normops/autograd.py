@@ -9,7 +9,7 @@ from typing import Any
 from torch import is_grad_enabled
 from torch.autograd import Function
 from torch.autograd.forward_ad import unpack_dual
-from torch.jit import is_tracing
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function
 
 from normops import gradients

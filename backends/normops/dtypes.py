@@ -14,9 +14,7 @@ def _dtype(name: str) -> np.dtype[Any]:
     if name not in _NAMES:
         raise KeyError(name)
     if name == "bfloat16":
-        import ml_dtypes  # It takes longer than all the rest of the first call.
-
-        return np.dtype(ml_dtypes.bfloat16)
+        import ml_dtypes  # noqa: F401  It teaches NumPy the name, and takes half a second.
     return np.dtype(name)
 
 

@@ -48,8 +48,8 @@ def _method(name: str) -> _Method:
 
 def builtin(name: str, template: NDArray[Any]) -> Callable[..., Any]:
     """The runtime's function `name`, which gets the record `template` with every call."""
-    function: Callable[..., Any]
-    function = _new_builtin(ctypes.addressof(_method(name)), template.tobytes(), None)
+    method = ctypes.addressof(_method(name))
+    function: Callable[..., Any] = _new_builtin(method, template.tobytes(), None)
     return function
 
 

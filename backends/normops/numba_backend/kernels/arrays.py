@@ -77,4 +77,4 @@ def new_tensor(template: int, arguments: int, count: int) -> int:
     blank = _blank_at(block)
     blank.data = (block + _BLANK_BYTES + LINE - 1) & -LINE
     blank.shape, blank.strides = block + _SIZES_AT, block + _SIZES_AT + MOST_AXES * WORD
-    return 0 if call_address(blank.wrap, block, result) & INT else peek(result)  # type: ignore[no-any-return]
+    return 0 if call_address(blank.wrap, block, result) & INT else peek(result)
