@@ -20,7 +20,15 @@ EXTRA = ROOT / ".venv" / "gpu"
 
 
 def is_installed(requirement):
-    return any(importlib.metadata.distributions(name=re.match(r"[\w-]+", requirement)[0]))
+    name, floor = re.fullmatch(r"([\w-]+)(?:>=([\d.]+))?", requirement).groups("0")
+    found = next(iter(importlib.metadata.distributions(name=name)), None)
+    if found and release(found.version) < release(floor):
+        sys.exit(f"normbench needs {requirement}, and this Python has {found.version}")
+    return found is not None
+
+
+def release(version):
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def main():
@@ -38,12 +46,8 @@ def main():
     paths = [str(ROOT / "backends"), str(ROOT / "harness"), *installed]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     steps = [["pytest", str(ROOT / "tests" / "gpu")], ["normbench", "run", "--config=gpu", *others]]
-    sys.exit(
-        max(
-            subprocess.run([sys.executable, "-m", *step], env=environment).returncode
-            for step in steps
-        )
-    )
+    done = [subprocess.run([sys.executable, "-m", *step], env=environment) for step in steps]
+    sys.exit(any(step.returncode for step in done))
 
 
 if __name__ == "__main__":

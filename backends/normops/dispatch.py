@@ -88,6 +88,9 @@ def _first_call(
     problem = Problem.of(op, framework, operands)
     arguments.check_shapes(problem.layouts, ndims)
     out_layout = None if out is None else arguments.check_out(out, framework, problem.x)
+    if out is not None and type(out) not in framework.signatures:  # A subclass, such as a memmap.
+        _, *others = unpack(run(op, x, b, c, d, eps, ndims, framework.accept("out", out), backend))
+        return pack([out, *others])
     chosen = _choose(backend, problem.x.device.partition(":")[0])
     direct = True
     if 0 in problem.x.shape:

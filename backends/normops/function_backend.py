@@ -74,7 +74,9 @@ def backend(
 
 
 def _choose(name: str, given: str | Iterable[str], known: tuple[str, ...]) -> tuple[str, ...]:
-    values = (given,) if isinstance(given, str) else tuple(given)
+    values = (
+        tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    )
     if not values or any(value not in known for value in values):
         raise ValueError(f"{name} must be among {', '.join(map(repr, known))}, got {given!r}")
     return values

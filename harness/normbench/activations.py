@@ -44,6 +44,15 @@ class Activations:
         given = {n: a if n in kept else values.cast(a, dtype) for n, a in self.arrays.items()}
         return {name: made[name] for name in wanted} | given
 
+    def require_fit(self, dtype: str) -> None:
+        """A row that overflows is NaN, which any kernel would get right."""
+        x = self.arrays["x"]
+        if x.size and not self.replay and not np.isfinite(x).all(axis=-1).any():
+            raise UsageError(f"every row of x in {self.name} holds NaN or infinity")
+        for name, array in self.arrays.items() if x.dtype.name != dtype else ():
+            if (np.isfinite(array) & ~np.isfinite(values.cast(array, dtype))).any():
+                raise UsageError(f"{name} in {self.name} has values too large for {dtype}")
+
     @property
     def kind(self) -> Kind:
         """The file as a kind of check. A reproducer fails the command whatever its tier."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -13,13 +12,11 @@ from typing import Any
 from normbench import machine
 from normbench.checking import Syllabus
 from normbench.errors import UsageError
-from normbench.host import Host, Job, Survey, Task
+from normbench.host import Host, Job, Task
 from normbench.records import Checks
 from normbench.timing.measurement import Measurement
 from normbench.venues import Venue
-from normbench.worker.loading import split
-from normbench.worker.messages import Failure
-from normbench.worker.process import Process
+from normbench.worker.backend_file import sources, split
 
 _POLL_SECONDS = 0.1
 _MOST_LOSSES = 3
@@ -41,6 +38,7 @@ class Cluster(Venue):
             raise UsageError("--cluster needs Dask: pip install 'normbench[cluster]'") from None
         if not address.strip():  # Dask would start a cluster of its own, with open ports.
             raise UsageError("--cluster needs a scheduler's address, such as tcp://127.0.0.1:8786")
+        self.surveys = []
         self._job, self._seats = replace(job, files=_files_to_send(job)), dict[str, _Seat]()
         try:
             self._client: Any = distributed.Client(address, set_as_default=False)
@@ -49,7 +47,6 @@ class Cluster(Venue):
         try:
             self._names = self._wait_for(lambda name: True)
             names = sorted(set(self._names.values()))
-            self.surveys: list[Survey] = []
             for name in names:
                 self._seat(name)
             for name in names:
@@ -70,7 +67,11 @@ class Cluster(Venue):
             if any(map(wanted, names.values())):
                 return names
             time.sleep(5 * _POLL_SECONDS)
-        raise UsageError("the cluster has no worker for the remaining cases; start one")
+        raise UsageError(
+            "no Dask worker is left on a machine that the run began on; start one, then --resume"
+            if self.surveys
+            else "the cluster has no worker; start one"
+        )
 
     def _submit(self, address: str, function: Callable[..., Any], *arguments: Any) -> Any:
         return self._client.submit(function, *arguments, workers=[address], pure=False)
@@ -89,6 +90,17 @@ class Cluster(Venue):
         hosts_for: Callable[[tuple[Any, ...]], set[str]],
     ) -> Iterator[Any]:
         """Call `method` of a Host on each item, one at a time on each machine."""
+        try:
+            yield from self._deal(method, items, hosts_for)
+        except OSError as error:
+            raise UsageError(f"lost the Dask scheduler ({error}); --resume does the rest") from None
+
+    def _deal(
+        self,
+        method: Callable[..., Any],
+        items: Sequence[tuple[Any, ...]],
+        hosts_for: Callable[[tuple[Any, ...]], set[str]],
+    ) -> Iterator[Any]:
         waiting, losses = deque(range(len(items))), Counter[int]()
         busy: dict[str, tuple[int, Any]] = {}
         while waiting or busy:
@@ -147,13 +159,5 @@ class Cluster(Venue):
 
 
 def _files_to_send(job: Job) -> dict[str, dict[str, bytes]]:
-    """Each backend file, with the modules that it imports from beside it if it loads here."""
-    files = {}
-    for spec in itertools.chain(job.settings.backends, job.settings.baseline):
-        if place := split(spec):
-            names, worker = {place[0].name}, Process(spec, 1, job.settings.timeout)
-            with contextlib.suppress(Failure):
-                names.update(worker.describe().files)
-            worker.stop()
-            files[spec] = {name: (place[0].parent / name).read_bytes() for name in names}
-    return files
+    specs = *job.settings.backends, *job.settings.baseline
+    return {spec: sources(place[0]) for spec in specs if (place := split(spec))}

@@ -15,9 +15,9 @@ from normbench.config import Settings
 from normbench.records import Checks
 from normbench.timing.measurement import Entry, Measurement
 from normbench.timing.race import Race
+from normbench.worker.backend_file import split
 from normbench.worker.copy_limit import COPY
 from normbench.worker.crew import Crew, labelled
-from normbench.worker.loading import split
 from normbench.worker.messages import Description, Failure
 from normbench.worker.stopwatch import Method
 from normbench.workloads import Workload
@@ -79,7 +79,7 @@ class Host:
         for name, content in self.job.files[spec].items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
-        return f"{folder / place[0].name}:{place[1]}"
+        return f"{folder / next(iter(self.job.files[spec]))}:{place[1]}"
 
     def surveyed(self) -> Survey:
         return self._survey

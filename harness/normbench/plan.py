@@ -74,7 +74,10 @@ def blocks(
     if timing and not x.size:
         raise UsageError(f"{given.name} holds no values to time")
     own = {"shapes": {"": x.shape}, "inputs": (given.name,), **fixed}
-    return [block.over(defaults).model_copy(update=own) for block in settings.blocks]
+    filled = [block.over(defaults).model_copy(update=own) for block in settings.blocks]
+    for dtype in {dtype for block in filled for dtype in block.dtypes}:
+        given.require_fit(dtype)
+    return filled
 
 
 def syllabus(

@@ -7,6 +7,7 @@ import pytest
 
 from cli_support import normbench, read_rows
 from normbench.records import KEY
+from normbench.worker import backend_file
 
 KERNELS = Path(__file__).with_name("timed_kernels.py")
 
@@ -79,7 +80,7 @@ def test_every_direction_mode_layout_and_thread_count_runs(tmp_path):
     done, rows = run(tmp_path, *axes, *options, "--budget=0.001")
     assert done.returncode == 0, done.stdout + done.stderr
     assert len({(row["direction"], row["mode"], row["threads"]) for row in rows}) == 18
-    assert {row["status"] for row in rows} == {"ok"}
+    assert all(row["status"] == "ok" and row["copy_us"] for row in rows)
 
 
 def test_own_activations_are_timed(tmp_path):
@@ -165,3 +166,26 @@ def test_help_imports_no_library(tmp_path):
     assert "--resume" in done.stdout
     assert "typer" in done.stderr
     assert "numpy" not in done.stderr
+
+
+def test_values_that_overflow_the_dtype_are_refused(tmp_path):
+    np.save(tmp_path / "big.npy", np.array([[1, 2], [1e6, 0]], "f4"))
+    done, _ = run(tmp_path, "--input=big.npy", "--backend=numpy", "--dtype=float16")
+    assert done.returncode == 2
+    assert "too large for float16" in done.stderr
+
+
+def test_a_file_brings_its_package_and_what_it_imports_later(tmp_path):
+    files = {
+        "pkg/k.py": "from . import helper\ndef f(*a): import late, numpy; return late.honest(*a)",
+        "pkg/__init__.py": "",
+        "pkg/helper.py": "",
+        "late.py": KERNELS.read_text(),
+        "numpy/unrelated.py": "",
+        "unrelated.py": "",
+    }
+    for name, source in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source)
+    assert list(backend_file.sources(tmp_path / "pkg/k.py")) == list(files)[:4]
+    assert run(tmp_path, "--backend=pkg/k.py:f", "--shape=2x8")[0].returncode == 0

@@ -189,3 +189,20 @@ def test_small_tensors_own_their_memory_and_give_it_back(dtype):
     del held
     assert taken - tracemalloc.get_traced_memory()[0] >= 20 * 10_500 * 2
     tracemalloc.stop()
+
+
+@pytest.mark.parametrize("backend", ["numba", "numpy"])
+def test_a_view_of_freed_storage_is_refused(backend):
+    torch = pytest.importorskip("torch")
+    whole = torch.ones(8, 64)
+    view = whole[4:]
+    normops.layer_norm(view.clone(), backend=backend)
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(normops.UnsupportedError, match="no memory of its own"):
+        normops.layer_norm(view, backend=backend)
+
+
+def test_out_may_be_a_memory_map(tmp_path):
+    out = np.memmap(tmp_path / "out", np.float32, "w+", shape=X.shape)
+    assert normops.layer_norm(X, out=out) is out
+    assert np.array_equal(out, normops.layer_norm(X))

@@ -62,7 +62,7 @@ class TorchArrays(Framework):
         return _wrap(array).to(device)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        if not array.data_ptr() and array.numel():
+        if array.data_ptr() == array.storage_offset() * array.itemsize and array.numel():
             raise NoMemoryBehindError  # torch would return an array of arbitrary values.
         if array.dtype == torch.bfloat16:
             bits = array.detach().resolve_neg().view(torch.int16)

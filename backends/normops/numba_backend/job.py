@@ -58,7 +58,8 @@ JOB = np.dtype(
             "release",  # Whether the job is long enough to let go of the GIL.
             "none",  # Address of None.
             "ndarray",  # Address of NumPy's array type. Other arrays have...
-            "data_ptr",  # ...the method of this name.
+            "data_ptr",  # ...the methods of this name...
+            "storage_offset",  # ...and this.
             "no_data",  # Address of the exception for an array without memory.
             "threads",
             "team",  # Address of the team's mailboxes.

@@ -16,7 +16,7 @@ from normops.numba_backend import loader, natives, team
 from normops.numba_backend.job import JOB, VECTOR_BYTES
 from normops.numba_backend.planner import Schedule
 
-_DATA_PTR = sys.intern("data_ptr")
+_METHODS = sys.intern("data_ptr"), sys.intern("storage_offset")
 
 
 @functools.cache
@@ -40,7 +40,8 @@ def launcher(schedule: Schedule, beside_torch: bool) -> Callable[..., int]:
     job["work"], job["finish"] = kernel["work"], kernel["finish"]
     if any(job[name]["staging"] >= 0 for name in "xbd"):
         job["gather"] = loader.load("gather", DTYPES[variant.dtype].itemsize)["gather"]
-    job["none"], job["ndarray"], job["data_ptr"] = id(None), id(np.ndarray), id(_DATA_PTR)
+    job["none"], job["ndarray"] = id(None), id(np.ndarray)
+    job["data_ptr"], job["storage_offset"] = map(id, _METHODS)
     job["no_data"], job["team"] = id(NoMemoryBehindError), team.ADDRESS
     if beside_torch:
         job["member"], job["thread_number"] = loader.load("runtime")["member"], team.openmp()[1]

@@ -17,8 +17,8 @@ from normbench.show import progress
 from normbench.show.style import console, hanging
 from normbench.store.writer import Writer
 from normbench.venues import Venue
+from normbench.worker.backend_file import split
 from normbench.worker.crew import labelled
-from normbench.worker.loading import split
 
 
 def job_for(settings: Settings, in_process: bool = False, everything: bool = False) -> Job:

@@ -58,7 +58,7 @@ def run(
 def _settings(
     preset: str | None, options: Mapping[str, Any], earlier: environment.Environment | None
 ) -> Settings:
-    if earlier and not preset and set(options) <= {"timeout"}:
+    if earlier and not preset:
         return config.validated(earlier["config"], environment.FILE).overridden(options)
     if "shapes" in options and "input" in options:
         raise UsageError("--input has a shape of its own; leave out --shape")

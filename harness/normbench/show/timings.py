@@ -44,7 +44,8 @@ def print_timings(console: Console, rows: Sequence[Row]) -> None:
 
 def _cases(rows: Sequence[Row]) -> RenderableType:
     baselines = {row.baseline for row in rows if row.baseline}
-    against = f"vs {baselines.pop()}" if len(baselines) == 1 else "vs best baseline"
+    against = "vs best baseline" if baselines else "speed-up"
+    against = f"vs {baselines.pop()}" if len(baselines) == 1 else against
     found = table(
         "shape", "  backend", "time", against, "GB/s", "copy", "accuracy", right=range(2, 6)
     )

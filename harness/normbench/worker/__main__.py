@@ -18,6 +18,7 @@ def main(parent: int) -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    del sys.argv[1:]  # A backend file may parse them.
     faulthandler.enable(all_threads=False)
 
     from normbench.worker.messages import Failure

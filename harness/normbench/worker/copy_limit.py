@@ -31,6 +31,7 @@ class CopyLimit(Wrapper):
 
     devices = ("cpu", "cuda")
     frameworks = ("numpy", *(n for n in ("cupy", "torch") if importlib.util.find_spec(n)))
+    writes_out = True
     compile_seconds = 60.0
 
     def __init__(self) -> None:
@@ -44,7 +45,9 @@ class CopyLimit(Wrapper):
         x = operands["x"]
         framework = frameworks.of(x)
         layout = framework.layout(x)
-        target = framework.allocator(layout.shape, layout.dtype, layout.device)()
+        target = (
+            framework.allocator(layout.shape, layout.dtype, layout.device)() if out is None else out
+        )
         ways: list[Callable[[], Any]] = [partial(target.__setitem__, Ellipsis, x)]
         if layout.device != "cpu":
             return ways[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 
-from normbench.worker.loading import split
+from normbench.worker.backend_file import split
 from normbench.worker.process import Process, Worker
 
 

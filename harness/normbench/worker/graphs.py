@@ -18,6 +18,8 @@ class Graph:
         try:
             self._replay, self._returned = device.capture(run)
         except RuntimeError as error:
+            if "OutOfMemory" in type(error).__name__:
+                raise
             detail = f"cannot be captured in a CUDA graph: {error}"
             raise Failure("unsupported", detail, fatal=True) from error
         self.poison()

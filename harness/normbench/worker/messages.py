@@ -36,8 +36,6 @@ class Description:
     compile_seconds: float
     source_hash: str
     versions: dict[str, str]
-    files: tuple[str, ...]
-    """A backend file and the modules that it imports from beside it, relative to its folder."""
 
     def runs_on(self, device: str) -> bool:
         return self.devices.get(device) == ""

@@ -38,6 +38,7 @@ _JOB_BYTES, _ARRAY_BYTES, _MAILBOX_BYTES = JOB.itemsize, ARRAY.itemsize, MAILBOX
 # A mailbox holds one of these, or the address of a job, with _RUNNING added once it is taken.
 _IDLE, _RUNNING, _ASLEEP = 0, 1, 2
 _SPINS = 8000
+_LOW_ADDRESSES = 1 << 40
 
 _job_space, _cursor_space = stack_maker(_JOB_BYTES), stack_maker(MAX_THREADS * LINE)
 _as_integer, _as_address = c_function("PyLong_AsSsize_t"), c_function("PyLong_AsVoidPtr")
@@ -89,14 +90,24 @@ def _data_of(job: Job, argument: int) -> int:
     array = peek(argument)
     if peek(array + OBJECT_BYTES - WORD) == job.ndarray:
         return peek(array + OBJECT_BYTES)  # type: ignore[no-any-return]
-    number = _call_method(job.data_ptr, argument, 1, 0)
+    data = _ask(job.data_ptr, argument)
+    if 0 <= data < _LOW_ADDRESSES:  # Without storage, a view's address is just its offset.
+        offset = _ask(job.storage_offset, argument)
+        if data == 2 * offset or data == 4 * offset or data == 8 * offset:
+            _raise(job.no_data)
+            return 0
+    return data if data > 0 else 0
+
+
+@inline
+def _ask(method: int, argument: int) -> int:
+    """The integer that an array's method returns; or -1, with an exception set."""
+    number = _call_method(method, argument, 1, 0)
     if number == 0:
-        return 0
-    data: int = _as_address(number)
+        return -1
+    value: int = _as_address(number)
     _forget(number)
-    if data == 0:
-        _raise(job.no_data)
-    return data
+    return value
 
 
 @routine
