@@ -34,7 +34,7 @@ def forward(x: Array, gamma: Array, beta: Array, eps: float, centred: bool, y: A
         if strict and (odd := cramped | ~(abs(np.log2(variance[:, 0])) < np.log2(_ROOMY))).any():
             xhat, _ = _standardise(x[rows][odd], eps, centred, strict)
             block[odd] = (xhat if gamma is None else xhat * Scaled.of(gamma, strict)).plus(beta)
-        y[rows] = block
+        y[rows] = _towards(y, block)
 
 
 def backward(
@@ -64,7 +64,9 @@ def backward(
             inner -= _mean(g.value, strict)
         addend = None if dresidual is None else dresidual[rows]
         block = (Scaled(inner, g.exponent) * rstd).plus(addend)
-        np.copyto(dx[rows], block, "unsafe", True if only is None else only[rows, None])
+        np.copyto(
+            dx[rows], _towards(dx, block), "unsafe", True if only is None else only[rows, None]
+        )
     for result, column in zip(sums, columns, strict=True):
         result[...] = column.total()
 
@@ -113,6 +115,11 @@ def _mean_product(a: Array, b: Array, strict: bool) -> Array:
     if strict or a.shape[1] > _SERIAL_DOT:
         return fold(a * b) / a.shape[1]
     return np.vecdot(a, b)[:, None] / a.shape[1]
+
+
+def _towards(result: Array, block: Array) -> Array:
+    """bfloat16 is reached ten times faster by way of float32."""
+    return block.astype(np.float32) if result.dtype.kind == "V" else block
 
 
 def _blocks(x: Array) -> Iterator[slice]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,8 +13,9 @@ from normbench.timing.statistics import ratio
 
 LEAST, USUAL, MOST = 6, 20, 400
 """Rounds: whatever the budget, before an interval is believed, and at most."""
-FAR_BEHIND = 3
-"""A backend this many times slower than the baseline stops at LEAST rounds."""
+FAR_BEHIND, FAR_BEHIND_SPREAD = 3, 0.05
+"""A backend this many times slower than the baseline stops once that is known this well,
+or half the budget is spent."""
 
 
 def alternate(
@@ -42,18 +44,22 @@ def alternate(
         spent += (time.monotonic() - start) * (count > 0)  # The first pair sets everything up.
         count += 2
         if count >= LEAST and active:
-            active = _contenders({name: samples[name] for name in active}, baselines)
+            vague = math.inf if 2 * spent >= budget else FAR_BEHIND_SPREAD
+            active = _contenders({name: samples[name] for name in active}, baselines, vague)
             if spent >= budget or (count >= USUAL and _settled(samples, active, precision)):
                 break
     return samples
 
 
-def _contenders(samples: Mapping[str, list[float]], baselines: Sequence[str]) -> list[str]:
-    medians = {name: statistics.median(times) for name, times in samples.items()}
-    pace = min(
-        (medians[name] for name in baselines if name in medians), default=max(medians.values())
-    )
-    return [name for name, median in medians.items() if median <= FAR_BEHIND * pace]
+def _contenders(
+    samples: Mapping[str, list[float]], baselines: Sequence[str], vague: float
+) -> list[str]:
+    timed = [samples[name] for name in baselines if name in samples]
+    if not timed:
+        return list(samples)
+    pace = min(timed, key=statistics.median)
+    lags = {name: ratio(times, pace) for name, times in samples.items()}
+    return [name for name, lag in lags.items() if lag.value <= FAR_BEHIND or lag.spread > vague]
 
 
 def _settled(samples: Mapping[str, list[float]], active: list[str], precision: float) -> bool:

@@ -1,9 +1,9 @@
 """A worker's main loop. Requests and replies use the pipes that were its stdin and stdout."""
 
+import contextlib
 import ctypes
 import faulthandler
 import os
-import pickle
 import signal
 import sys
 
@@ -15,23 +15,28 @@ def main(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             return
+        import fcntl
+
+        for pipe in (0, 1):
+            with contextlib.suppress(OSError):  # A user's pipes have a quota.
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     del sys.argv[1:]  # A backend file may parse them.
     faulthandler.enable(all_threads=False)
 
+    from normbench.worker import pipes
     from normbench.worker.messages import Failure
     from normbench.worker.session import Session
 
     session = Session()
     while requests.peek(1):
         try:
-            reply = session.serve(*pickle.load(requests))
+            reply = session.serve(*pipes.receive(requests))
         except Failure as failure:
             reply = failure
-        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
+        pipes.send(reply, replies)
         del reply
 
 

@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import psutil
 
+from normbench.worker import pipes
 from normbench.worker.messages import Description, Failure
 from normbench.worker.session import Session
 from normops.registry import Source
@@ -90,8 +91,6 @@ class Process(Worker):
 
     def _request(self, request: str, *arguments: Any) -> Any:
         child, expired = self._start(), threading.Event()
-        assert child.stdin
-        assert child.stdout
         grace = self._description.compile_seconds if self._description else _START_SECONDS
 
         def expire() -> None:
@@ -102,9 +101,8 @@ class Process(Worker):
         alarm.daemon = True
         alarm.start()
         try:
-            pickle.dump((request, arguments), child.stdin, pickle.HIGHEST_PROTOCOL)
-            child.stdin.flush()
-            reply = pickle.load(child.stdout)
+            pipes.send((request, arguments), child.stdin)
+            reply = pipes.receive(child.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             code = child.wait()
             reply = Failure("crashed", self._cause_of_death(code), fatal=True)
