@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -86,18 +87,27 @@ class Host:
 
     def _look_around(self) -> Survey:
         """Load each backend in its worker, and keep those that take part."""
-        settings, described, broken = self.job.settings, {}, {}
-        workers = self.crew.workers(self.specs, self.threads)
-        record = dict(machine.record())
-        for label, worker in workers.items():
-            wanted = (
-                self.job.everything or settings.backends or self.specs[label] in settings.baseline
-            )
+        settings, workers = self.job.settings, self.crew.workers(self.specs, self.threads)
+
+        def look_at(label: str) -> Description | Failure | None:
+            named = settings.backends or self.specs[label] in settings.baseline
             try:
-                if (description := worker.describe()).by_default or wanted:
-                    described[label] = description
+                if self.job.everything or named or workers[label].runs_by_default():
+                    return workers[label].describe()
             except Failure as failure:
-                broken[label] = failure
+                return failure
+            return None
+
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            looks = (map if self.job.in_process else pool.map)(look_at, workers)
+            record = dict(machine.record())
+            try:
+                found = dict(zip(workers, looks, strict=True))
+            except KeyboardInterrupt:
+                self.close()  # Or the pool would wait for a backend that hangs.
+                raise
+        described = {label: d for label, d in found.items() if isinstance(d, Description)}
+        broken = {label: f for label, f in found.items() if isinstance(f, Failure)}
         usable = [label for label, d in described.items() if "" in d.devices.values()]
         self.crew.dismiss(set(workers) - set(usable))
         if on_gpu := [label for label, d in described.items() if d.runs_on("cuda")]:

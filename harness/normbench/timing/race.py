@@ -22,8 +22,6 @@ from normbench.workloads import Workload
 
 
 class Race:
-    """Only the worker that is being asked runs: an idle thread pool spins, and slows the others."""
-
     def __init__(self, workers: Mapping[str, Worker], workload: Workload, method: Method) -> None:
         self.workers, self.workload, self.method = workers, workload, method
         self.entries = {name: Entry("ok") for name in workers}
@@ -32,17 +30,11 @@ class Race:
         self, calls: Sequence[Inputs], baselines: Sequence[str], settings: Settings
     ) -> dict[str, Entry]:
         case = Case("timed", str(self.workload), tuple(calls))
-        try:
-            for worker in self.workers.values():
-                worker.pause(True)
-            self._verify(case)
-            if self._running():
-                self._ask(COPY, "open", [copy_inputs(self.workload.bytes_moved)], self.method)
-                self._time(baselines, settings)
-                self._verify_again(case)
-        finally:
-            for worker in self.workers.values():
-                worker.pause(False)
+        self._verify(case)
+        if self._running():
+            self._ask(COPY, "open", [copy_inputs(self.workload.bytes_moved)], self.method)
+            self._time(baselines, settings)
+            self._verify_again(case)
         for worker in self.workers.values():
             with contextlib.suppress(Failure):
                 worker.forget()
@@ -55,15 +47,11 @@ class Race:
         """The reply, or None if the backend fails or has failed."""
         if self.entries[name].status != "ok":
             return None
-        worker = self.workers[name]
-        worker.pause(False)
         try:
-            return worker.ask(request, *arguments)
+            return self.workers[name].ask(request, *arguments)
         except Failure as failure:
             self.entries[name] = Entry(failure.status, failure.detail)
             return None
-        finally:
-            worker.pause(True)
 
     def _update(self, name: str, **changes: Any) -> None:
         self.entries[name] = replace(self.entries[name], **changes)
@@ -72,6 +60,7 @@ class Race:
         outcomes = {}
         for name in self._running():
             self._ask(name, "open", case.steps, self.method)
+        for name in self._running():
             if opening := self._ask(name, "first"):
                 outcomes[name] = opening.outcome
                 self._update(name, first_call_seconds=opening.seconds)

@@ -40,6 +40,10 @@ class Worker:
             self._description = self._request("load", self.source, self.threads)
         return self._description
 
+    def runs_by_default(self) -> bool:
+        """Without the imports that `describe` may take."""
+        return bool(self._request("runs_by_default", self.source))
+
     def ask(self, request: str, *arguments: Any) -> Any:
         """Call a method of the worker's Session. Raises Failure."""
         self.describe()
@@ -56,16 +60,16 @@ class Worker:
         if self._description:
             self._request("forget")
 
-    def pause(self, paused: bool) -> None:
-        """Suspend the process or let it go on, if the worker has one."""
-
     def printed(self) -> str:
         """A note on what the backend printed, if that was hidden."""
         return ""
 
 
 class Process(Worker):
-    """A backend in a process of its own, which may crash, hang or print."""
+    """A backend in a process of its own, which may crash, hang or print.
+
+    Between requests it is suspended: an idle thread pool spins, and would slow the others.
+    """
 
     def __init__(self, source: str, threads: int | None, timeout: float) -> None:
         super().__init__(source, threads)
@@ -101,8 +105,10 @@ class Process(Worker):
         alarm.daemon = True
         alarm.start()
         try:
+            self._pause(False)
             pipes.send((request, arguments), child.stdin)
             reply = pipes.receive(child.stdout)
+            self._pause(True)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             code = child.wait()
             reply = Failure("crashed", self._cause_of_death(code), fatal=True)
@@ -129,10 +135,9 @@ class Process(Worker):
             return f"{cause} at {Path(file).name}, line {line}"
         return ": ".join([cause, *said.strip().splitlines()[-1:]])
 
-    def pause(self, paused: bool) -> None:
-        if self._child:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self._handle.suspend() if paused else self._handle.resume()
+    def _pause(self, paused: bool) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._handle.suspend() if paused else self._handle.resume()
 
     def stop(self) -> None:
         if self._child:

@@ -19,7 +19,14 @@ from normbench.worker.graphs import Graph
 from normbench.worker.messages import Closing, Description, Failure, Opening, Outcome
 from normbench.worker.stage import Stage, all_same, copied, flatten
 from normbench.worker.stopwatch import Method, Stopwatch
-from normops import UnavailableError, UnknownBackendError, UnsupportedError, frameworks, pool
+from normops import (
+    UnavailableError,
+    UnknownBackendError,
+    UnsupportedError,
+    frameworks,
+    pool,
+    registry,
+)
 from normops.frameworks import Framework
 from normops.ops import PARAMETERS, Problem
 from normops.registry import Source
@@ -38,6 +45,9 @@ class Session:
             raise
         except (Exception, SystemExit) as error:
             raise _failure(error) from error
+
+    def runs_by_default(self, name: str) -> bool:
+        return registry.get(name).by_default
 
     def load(self, source: Source, threads: int | None) -> Description:
         self._backend, description = loading.load(source)
