@@ -88,7 +88,7 @@ class Race:
             settings.precision,
         )
         for name, seconds in samples.items():
-            self._update(name, seconds=seconds)
+            self._update(name, seconds=[float(f"{each:.5g}") for each in seconds])
 
     def _verify_again(self, case: Case) -> None:
         for name in self._running():
