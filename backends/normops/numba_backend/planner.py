@@ -17,8 +17,10 @@ PANEL_BYTES = 256 << 10
 PREFETCHED_ROW_BYTES = 256 << 10
 """Wider rows would push themselves out of the cache if the next one were fetched early."""
 ELEMENTS_PER_THREAD = 20_000
-STREAMING_BYTES = 16 << 20
+STREAMING_BYTES = 12 << 20
 """Calls that move more leave nothing useful in the cache, so their results bypass it."""
+CACHED_BYTES = 8 << 20
+"""Calls that move less find their results' lines in the cache."""
 LEAD_BYTES = 8 << 10
 """How far ahead the lines of a large result are fetched, where it does not bypass the cache."""
 NARROW = 8
@@ -57,10 +59,11 @@ def schedule(problem: Problem) -> Schedule:
 
     tile = _clamp(TILE_BYTES // (row_bytes * len(operands)), 1, TILE_ROWS)
     gathered = [name for name, a in operands.items() if width > 1 and a.strides[-1] != itemsize]
-    panel = _panel_rows(row_bytes, strides[0] == itemsize) if gathered else rows
+    panel = _panel_rows(row_bytes, itemsize, strides[0] == itemsize) if gathered else rows
     results = 1 if backward else len(problem.op.outputs)
-    large = rows * row_bytes * (len(operands) + results) >= STREAMING_BYTES
-    streaming = large and (row_bytes % VECTOR_BYTES == 0 or row_bytes >= 16 * LINE)
+    moved = rows * row_bytes * (len(operands) + results)
+    whole_lines = row_bytes % VECTOR_BYTES == 0 or row_bytes >= 16 * LINE
+    streaming = moved >= STREAMING_BYTES and whole_lines
     arrays = {name: {"staging": -1} for name in "xbcd"}
     scratch = 0
     for (name, layout), outer, stride in zip(operands.items(), outers, strides, strict=True):
@@ -83,7 +86,7 @@ def schedule(problem: Problem) -> Schedule:
         "tile": tile,
         "chunk": 0 if backward else _chunk_rows(rows, row_bytes, panel if gathered else tile),
         "lookahead": _lookahead(tile, strides[0], row_bytes) if not gathered else 0,
-        "lead": _whole(LEAD_BYTES, row_bytes if streaming else 1) * large,
+        "lead": _whole(LEAD_BYTES, row_bytes if streaming else 1) * (moved >= CACHED_BYTES),
         "centred": problem.op.centred,
         "fused": "d" in operands if backward else problem.op.fused,
         "streaming": streaming,
@@ -115,9 +118,11 @@ def _precision(chosen: Variant) -> dict[str, float]:
     return {"leeway": 0.25, "depth": 8 if chosen.bits == 32 else 4}
 
 
-def _panel_rows(row_bytes: int, transposed: bool) -> int:
-    if transposed and 16 * row_bytes <= 16 * PANEL_BYTES:
-        return 16 * _clamp(PANEL_BYTES // (16 * row_bytes), 1, 16)
+def _panel_rows(row_bytes: int, itemsize: int, transposed: bool) -> int:
+    """Transposed rows are taken by whole cache lines, if that many rows fit in the cache."""
+    for unit, room in [(2 * LINE // itemsize, 2), (LINE // itemsize, 2), (16, 16)]:
+        if transposed and unit * row_bytes <= room * PANEL_BYTES:
+            return unit * _clamp(PANEL_BYTES // (unit * row_bytes), 1, 256 // unit)
     return _clamp(TILE_BYTES // row_bytes, 1, TILE_ROWS)
 
 
