@@ -14,11 +14,16 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
+import normops
 from normbench import config, store
 from normbench.show.style import console, table
 from normbench.summary import grouped
+from normbench.worker.stage import Stage
+from normbench.workloads import Workload
+from normops import frameworks
 from normops.dtypes import DTYPES
 from normops.ops import OPS
 
@@ -95,19 +100,31 @@ def summarise(rows):
         mean = statistics.geometric_mean(gains)
         found.add_row(name, str(len(group)), f"{mean:.2f}x", f"{min(gains):.2f}x", share)
     console().print(found)
-    misses = table("case", "shape", "rival", "speed-up", "of copy", right=range(3, 5))
-    for row in ours:
+    misses = table("case", "shape", "gain", "copy", "in cache", right=range(2, 5))
+    for row in sorted(ours, key=lambda row: (row.name, row.speedup)):
         behind = row.speedup < 1.2 and rival[row.case].copy_share < 0.8
-        if behind or (
-            is_large(row) and row.copy_share < (0.9 if row.direction == "forward" else 0.8)
-        ):
-            case = f"{row.op} {row.direction} {row.dtype}, {row.threads}t, {row.name}"
-            misses.add_row(
-                case, row.shape, row.baseline, f"{row.speedup:.2f}x", f"{row.copy_share:.0%}"
-            )
-    console().print(
-        "\nUnder 1.2x, or from 8 MB under 90% of the copy limit (backward: 80%)", misses
-    )
+        goal = 0.9 if row.direction == "forward" else 0.8
+        if behind or (is_large(row) and row.copy_share < goal):
+            way, dtype = row.direction[0], row.dtype.replace("loat", "")
+            case = f"{row.name}: {row.op} {way} {dtype} {row.threads}t"
+            figures = f"{row.speedup:.2f}x", f"{row.copy_share:.0%}", share_in_cache(row)
+            misses.add_row(case, row.shape.removeprefix("1x"), *figures)
+    console().print("\nUnder 1.2x, or from 8 MB under the goal for the copy limit", misses)
+
+
+def share_in_cache(row):
+    """The share of the copy limit that the kernel would have if its rows were all in the cache."""
+    _, rows, width = map(int, row.shape.split("x"))
+    few = round(128 * KB / (width * DTYPES[row.dtype].itemsize))
+    if not few:
+        return ""
+    key = {name: getattr(row, name) for name in ("op", "direction", "layout", "input", "dtype")}
+    few = max(few, 64 if row.input == "padded" else 16 if row.layout == "transposed" else 1)
+    (call,) = Workload(1, "cpu", "warm", **key, shape=(1, few, width), eps=row.eps).calls(0, None)
+    normops.set_num_threads(1)
+    run = Stage([call], frameworks.get("numpy"), "cpu").bind(normops.registry.get("numba"))
+    seconds = statistics.median(timeit.repeat(run, number=20, repeat=200)) / 20
+    return f"{row.copy_us / (1e6 * seconds * rows / few / row.threads):.0%}"
 
 
 def is_large(row):

@@ -124,7 +124,7 @@ class Settings(Axes):
     eps: float = Field(default=1e-5, ge=0)
     seed: int = Field(default=0, ge=0)
     timeout: float = Field(default=60.0, gt=0, le=1e6)
-    budget: float = Field(default=1.5, gt=0)
+    budget: float = Field(default=5.0, gt=0)
     precision: float = Field(default=0.02, gt=0, lt=1)
 
     @property

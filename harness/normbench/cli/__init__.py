@@ -152,7 +152,7 @@ def run(
     threads: Threads = None,
     timeout: Timeout = None,
     budget: Annotated[
-        float | None, _option("--budget", "SECONDS", "Of rounds for one case. Default: 1.5.")
+        float | None, _option("--budget", "SECONDS", "Of rounds for one case. Default: 5.")
     ] = None,
     out: Out = None,
     resume: Annotated[

@@ -28,6 +28,8 @@ BATCH_SECONDS = 0.0004
 BATCHES = 5
 SLOW_SECONDS = 0.02
 """A longer call warms the caches up for itself."""
+SETTLING_SECONDS = 0.3
+"""For calls before the first round. Until the heap stops growing, each touches new pages."""
 ALWAYS_COMPARED = 1 << 20
 """Larger results are compared in rounds 1, 2, 4, 8 and so on."""
 
@@ -87,6 +89,8 @@ class Stopwatch:
         self.bound = [self._bind(stage) for stage in self.stages]
         for call in self.bound:
             self.each = min(self.each, self.device.timed(call)[0])
+        for _ in range(min(6, int(SETTLING_SECONDS / self.each))):
+            self.each = min(self.each, self.device.timed(self.bound[0])[0])
         if self.method.rotates:
             words = (self.method.cache_bytes // 2,)
             self._flood = self.framework.allocator(words, "float32", self.method.device)()
@@ -122,8 +126,8 @@ class Stopwatch:
             returned = None  # So that the next call can reuse its memory, as it can in a loop.
             seconds, returned = self.device.timed(batch)
             times.append(seconds / count)
-        self.each = statistics.median(times[warm_ups:])
-        return self.each, returned
+        self.each = min(self.each, *times)  # A disturbed round must not cost the next its warm-up.
+        return statistics.median(times[warm_ups:]), returned
 
     def _cold_round(self) -> tuple[float, Any]:
         if isinstance(self._pass, Graph):
