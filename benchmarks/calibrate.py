@@ -23,11 +23,11 @@ SHAPES = ["1x1x768", "8x128x384", "8x512x1536"]
 NAMES = ["first", "second", "slower"]
 
 
-def by_normbench(seed):
+def by_normbench(seed, shapes):
     """For each shape and entry: its speed over the first's, and the ends of that interval."""
     specs = [f"{twins.__file__}:{name}" for name in NAMES]
     with tempfile.TemporaryDirectory() as folder:
-        options = [f"--backend={spec}" for spec in specs] + [f"--shape={s}" for s in SHAPES]
+        options = [f"--backend={spec}" for spec in specs] + [f"--shape={s}" for s in shapes]
         options += [f"--baseline={specs[0]}", f"--seed={seed}", f"--out={folder}"]
         command = [sys.executable, "-m", "normbench", "run", "--device=cpu", *options]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -36,10 +36,10 @@ def by_normbench(seed):
             yield row.shape, name, (row.speedup, row.speedup_low, row.speedup_high)
 
 
-def by_torch(seed):
+def by_torch(seed, shapes):
     """The same, with an interval from the quartiles."""
     torch.manual_seed(seed)
-    for shape in SHAPES:
+    for shape in shapes:
         x = torch.randn([int(size) for size in shape.split("x")])
         given = {"x": x, "gamma": torch.randn(x.shape[-1]), "beta": torch.randn(x.shape[-1])}
         quartiles = {}
@@ -56,16 +56,18 @@ def by_torch(seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=20)
-    trials, readings = parser.parse_args().trials, defaultdict(list)
-    methods = {"normbench": by_normbench, "torch.utils.benchmark": by_torch}
+    parser.add_argument("--shape", action="append")
+    options, readings = parser.parse_args(), defaultdict(list)
+    trials, shapes = options.trials, options.shape or SHAPES
+    methods = {"normbench": by_normbench, "torch": by_torch}
     for seed in range(trials):
         for method, measure in methods.items():
-            for shape, name, reading in measure(seed):
+            for shape, name, reading in measure(seed, shapes):
                 readings[method, shape, name].append(reading)
     headers = "method", "shape", "median error", "worst error", "called different", "10% detected"
     found = table(*headers, right=range(2, 6))
     for method in methods:
-        for shape in SHAPES:
+        for shape in shapes:
             same, slower = (readings[method, shape, name] for name in NAMES[1:])
             errors = [abs(ratio - 1) for ratio, _, _ in same]
             different = sum(not low <= 1 <= high for _, low, high in same)
