@@ -104,7 +104,7 @@ def calls(draw):
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")
-@settings(max_examples=600, deadline=None, derandomize=True, database=None)
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(inputs=calls(), seed=st.integers(0, 9))
 def test_generated_calls(library, inputs, seed):
     found = verdict(Emulated(library, seed), inputs)

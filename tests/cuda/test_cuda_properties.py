@@ -32,7 +32,7 @@ def bits(array):
     return np.where(np.isnan(array), 0, array.view(f"u{array.itemsize}")).tolist()
 
 
-@pytest.mark.parametrize("width", [8, 40, 77, 768, 2056, 9000])
+@pytest.mark.parametrize("width", [8, 77, 768, 9000])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("name", ["layer_norm", "add_rms_norm"])

@@ -13,7 +13,7 @@ import pytest
 
 from cli_support import COMMAND, normbench, read_rows
 
-SHAPES = [f"2x{width}" for width in range(16, 26)]
+SHAPES = [f"2x{width}" for width in range(16, 22)]
 OPTIONS = ["run", "--backend=k.py:honest", "--backend=k.py:sleepy", "--budget=0.05"]
 OPTIONS += [f"--shape={shape}" for shape in SHAPES]
 

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from cli_support import normbench, read_rows
+from normbench.cli import app
 from normbench.records import KEY
 from normbench.worker import backend_file
 
@@ -133,9 +135,10 @@ def test_names_and_errors_stay_text(tmp_path):
         (["--cluster= "], "needs a scheduler's address"),
     ],
 )
-def test_bad_usage_names_its_cause_and_leaves_nothing(tmp_path, arguments, cause):
-    done, _ = run(tmp_path, *arguments)
-    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+def test_bad_usage_names_its_cause_and_leaves_nothing(tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    done = CliRunner().invoke(app, ["run", "--out=out", *arguments])
+    assert (done.exit_code, list(tmp_path.iterdir())) == (2, [])
     assert cause in done.stderr
 
 
