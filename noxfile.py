@@ -63,7 +63,7 @@ def calibrate(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests that need no CUDA."""
     install(session, "peers", "cluster", groups=("tests",))
-    session.env |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}  # Cores are shared.
+    session.env.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")  # Cores are shared.
     parts = ["--ignore=tests/cuda", "--ignore=tests/gpu", "--numprocesses=auto", "--maxprocesses=4"]
     session.run("pytest", *(session.posargs or parts))
 
