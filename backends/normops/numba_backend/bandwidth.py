@@ -16,7 +16,7 @@ def copies(source: Array, target: Array) -> list[Callable[[], object]]:
     """Ways to copy a contiguous array: through the cache and past it, on one thread and all."""
     problem = Problem.of(OPS["rms_norm", "forward"], frameworks.get("numpy"), {"x": source})
     schedule = planner.schedule(problem)
-    variant = replace(schedule.variant, direction="copy")
+    variant = replace(schedule.variant, direction="copy", in_strips=False)
     ways: list[Callable[[], object]] = []
     for streaming in (False, True):
         fields = schedule.fields | {"streaming": streaming}

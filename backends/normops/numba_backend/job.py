@@ -13,6 +13,8 @@ TILE_ROWS = 16
 """The most rows whose statistics are finished together, one in each lane of a vector."""
 RECENT_ROWS = 8
 """How many rows of dgamma and dbeta are summed plainly before a compensated addition."""
+FEW_ROWS = 12
+"""The most rows of a job in strips. Between its stages, a cache line holds each row's statistics."""
 ARRAYS = ("x", "b", "c", "d", "first", "second", "third", "scratch")
 """The operands in the order of `Op.slots`, up to three results, and working memory."""
 
@@ -38,6 +40,7 @@ JOB = np.dtype(
         ("leeway", np.float64),  # The most that mean**2 / variance may be, measured in one pass.
         *_words(
             "work",  # Address of work(job, first_row, last_row, slot).
+            "work_strips",  # Likewise for the strips of columns that follow; or zero.
             "finish",  # Address of finish(job), which follows all work; or zero.
             "gather",  # Address of the function that makes rows dense; or zero.
             "rows",
@@ -46,6 +49,9 @@ JOB = np.dtype(
             "panel",  # Rows made dense at a time.
             "tile",  # Rows measured at a time.
             "chunk",  # Rows that a thread takes at a time; zero for its whole share.
+            "strip",  # Columns in a strip.
+            "strips",
+            "saved",  # Address of the rows' statistics, from one stage to the next.
             "lookahead",  # Bytes between an element and the one prefetched with it.
             "lead",  # Likewise in a result; or zero.
             "depth",  # Terms that a lane adds plainly before a compensated addition.
@@ -67,7 +73,9 @@ JOB = np.dtype(
             "member",  # Address of what GOMP_parallel is to run.
             "thread_number",  # Address of omp_get_thread_num.
             "cpu",  # The core that the caller runs on.
-            "cursors",  # Address of one cache line per thread: the next row of its share.
+            "task",  # The function that the threads are running...
+            "items",  # ...and the number of rows or strips that they share.
+            "cursors",  # Address of one cache line per thread: the next item of its share.
             "deferred",  # Set when rows were left, as NaN, for want of exponent range.
         ),
     ]
@@ -103,3 +111,5 @@ class Variant:
     bits: int
     """The precision of its arithmetic."""
     lanes: int
+    in_strips: bool = False
+    """Whether results are written in a second stage. That changes no row's bits."""

@@ -37,7 +37,8 @@ def launcher(schedule: Schedule, beside_torch: bool) -> Callable[..., int]:
     for name, neutral in zip("cd", _neutral(variant.parameter_dtype), strict=True):
         job[name]["address"] = neutral.ctypes.data
     kernel = loader.load(variant.direction, variant)
-    job["work"], job["finish"] = kernel["work"], kernel["finish"]
+    for name in ("work", "work_strips", "finish"):
+        job[name] = kernel[name]
     if any(job[name]["staging"] >= 0 for name in "xbd"):
         job["gather"] = loader.load("gather", DTYPES[variant.dtype].itemsize)["gather"]
     job["none"], job["ndarray"] = id(None), id(np.ndarray)

@@ -12,7 +12,10 @@ from llvmlite import binding
 from normops import disk_cache
 from normops.numba_backend import target
 
-_EXPORTS = ("work", "finish", "gather", "entry", "serve", "member", "fingerprint", "new_tensor")
+_EXPORTS = (
+    *("work", "work_strips", "finish", "gather"),
+    *("entry", "serve", "member", "fingerprint", "new_tensor"),
+)
 
 
 @functools.cache

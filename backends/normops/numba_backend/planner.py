@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from normops.dtypes import DTYPES, accumulator
-from normops.numba_backend.job import LINE, RECENT_ROWS, TILE_ROWS, VECTOR_BYTES, Variant
+from normops.numba_backend.job import FEW_ROWS, LINE, RECENT_ROWS, TILE_ROWS, VECTOR_BYTES, Variant
 from normops.ops import Problem
 from normops.preparation import leading_axes, row_operands
 from normops.threads import MAX_THREADS
@@ -23,6 +23,9 @@ CACHED_BYTES = 8 << 20
 """Calls that move less find their results' lines in the cache."""
 LEAD_BYTES = 8 << 10
 """How far ahead the lines of a large result are fetched, where it does not bypass the cache."""
+WIDE_BYTES = 768 << 10
+"""A few rows that each move this much are done in strips. More would come from memory twice."""
+STRIP_BYTES = 32 << 10
 NARROW = 8
 """Rows up to this width are often off centre. They fit one vector of float64, which has room."""
 
@@ -62,6 +65,8 @@ def schedule(problem: Problem) -> Schedule:
     panel = _panel_rows(row_bytes, itemsize, strides[0] == itemsize) if gathered else rows
     results = 1 if backward else len(problem.op.outputs)
     moved = rows * row_bytes * (len(operands) + results)
+    in_strips = not gathered and rows <= FEW_ROWS and moved >= rows * WIDE_BYTES
+    strip = 8 * STRIP_BYTES // chosen.bits if in_strips else width
     whole_lines = row_bytes % VECTOR_BYTES == 0 or row_bytes >= 16 * LINE
     streaming = moved >= STREAMING_BYTES and whole_lines
     arrays = {name: {"staging": -1} for name in "xbcd"}
@@ -71,13 +76,15 @@ def schedule(problem: Problem) -> Schedule:
         if name in gathered:
             arrays[name]["staging"] = scratch
             scratch += _whole(min(panel, rows) * row_bytes, LINE)
+    parameter_step = DTYPES[chosen.parameter_dtype].itemsize
     for field, name in zip("cd", problem.op.slots[2:], strict=True):
-        arrays[field].setdefault("step", int(name in problem.layouts))
-    arrays["first"] = {"stride": row_bytes}
-    arrays["second"] = {"stride": row_bytes, "staging": scratch}
+        arrays[field].setdefault("step", parameter_step * (name in problem.layouts))
+    arrays["first"] = {"stride": row_bytes, "step": itemsize}
+    arrays["third"] = {"step": parameter_step}
+    arrays["second"] = arrays["third"] if backward else arrays["first"] | {"staging": scratch}
 
     most_threads = _clamp(rows * width * len(operands) // ELEMENTS_PER_THREAD, 1, MAX_THREADS)
-    sums_width = _whole(width, chosen.lanes) + chosen.lanes  # The extra keeps them off one set.
+    sums_width = _whole(strip, chosen.lanes) + chosen.lanes  # The extra keeps them off one set.
     fields: dict[str, float] = {
         "rows": rows,
         "width": width,
@@ -85,6 +92,8 @@ def schedule(problem: Problem) -> Schedule:
         "panel": panel,
         "tile": tile,
         "chunk": 0 if backward else _chunk_rows(rows, row_bytes, panel if gathered else tile),
+        "strip": strip,
+        "strips": -(-width // strip),
         "lookahead": _lookahead(tile, strides[0], row_bytes) if not gathered else 0,
         "lead": _whole(LEAD_BYTES, row_bytes if streaming else 1) * (moved >= CACHED_BYTES),
         "centred": problem.op.centred,
@@ -102,7 +111,15 @@ def schedule(problem: Problem) -> Schedule:
     elif problem.op.fused and streaming:
         scratch += _whole(tile * row_bytes, LINE)
     arrays["scratch"] = {"stride": _whole(scratch, 2 * LINE)}
-    return Schedule(chosen, fields, arrays, min(most_threads, rows), arrays["scratch"]["stride"])
+    if in_strips:
+        fields |= {"chunk": 1, "lookahead": 64 * LINE}
+    return Schedule(
+        replace(chosen, in_strips=in_strips),
+        fields,
+        arrays,
+        most_threads if in_strips else min(most_threads, rows),
+        arrays["scratch"]["stride"],
+    )
 
 
 def _precision(chosen: Variant) -> dict[str, float]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from normops.numba_backend.job import RECENT_ROWS, TILE_ROWS, Variant
-from normops.numba_backend.kernels import column_sums
+from normops.numba_backend.kernels import column_sums, strips
 from normops.numba_backend.kernels.loops import (
     Parameter,
     Rows,
@@ -23,9 +23,9 @@ from normops.numba_backend.kernels.loops import (
     sum_row,
     sweep,
 )
-from normops.numba_backend.kernels.machine import Job, job_at, lowest_bit
+from normops.numba_backend.kernels.machine import Job, job_at, job_space, lowest_bit
 from normops.numba_backend.kernels.primitives import inline, routine
-from normops.numba_backend.kernels.rows import Row, is_double, lanes, load, per_row, prefetch, store
+from normops.numba_backend.kernels.rows import Row, is_double, lanes, load, per_row, prefetch, scratch_at, store
 from normops.numba_backend.kernels.statistics import (
     Statistics,
     average,
@@ -49,35 +49,87 @@ from normops.numba_backend.kernels.vectors import (
 
 def exports(variant: Variant) -> list[Callable[..., None]]:
     data_at, parameters_at = row_makers(variant)
+    process, summing = (_first_stage, False) if variant.in_strips else (_tile, True)
+
+    @inline
+    def run(
+        process: Callable[..., None], job: Job, first: int, last: int, slot: int, summing: bool
+    ) -> None:
+        x = data_at(0)
+        stats = Statistics(per_row(x), per_row(x), per_row(x), per_row(x), per_row(x), per_row(x))
+        recent = column_sums.start(job, x, slot) if summing else scratch_at(x, 0)
+        state = stats, parameter(parameters_at(0), job.c), recent, first
+        for_tiles(process, job, first, last, slot, x, state)
+        if summing and job.compensated:
+            column_sums.flush(job, recent)
 
     def work(address: int, first: int, last: int, slot: int) -> None:
-        job, x = job_at(address), data_at(0)
-        stats = Statistics(per_row(x), per_row(x), per_row(x), per_row(x), per_row(x), per_row(x))
-        recent = column_sums.start(job, x, slot)
-        state = stats, parameter(parameters_at(0), job.c), recent, first
-        for_tiles(_tile, job, first, last, slot, x, state)
-        if job.compensated:
-            column_sums.flush(job, recent)
+        run(process, job_at(address), first, last, slot, summing)
 
     def finish(address: int) -> None:
         column_sums.finish(job_at(address), parameters_at(0))
 
-    return [work, finish]
+    def work_strips(address: int, first: int, last: int, slot: int) -> None:
+        for index in range(first, last):
+            job = strips.strip_of(address, job_space(), index, slot)
+            run(_second_stage, job, 0, job.rows, 0, True)
+            column_sums.finish(job, parameters_at(0))
+            if job.deferred:
+                job_at(address).deferred = 1
+
+    return [work, work_strips if variant.in_strips else finish]
 
 
 @inline
 def _tile(job: Job, first: int, count: int, x: Rows, dy: Rows, dresidual: Rows, state: Any) -> None:
-    stats, gamma, recent, origin = state
-    width, centred, fused = job.width, job.centred != 0, job.fused != 0
+    _measure_both(job, first, count, x, dy, state, True)
+    _write(job, first, count, x, dy, dresidual, state)
+
+
+@inline
+def _first_stage(job: Job, first: int, count: int, x: Rows, dy: Rows, _: Rows, state: Any) -> None:
+    _measure_both(job, first, count, x, dy, state, False)
+    strips.save(job, first, count, state[0])
+
+
+@inline
+def _second_stage(job: Job, first: int, count: int, x: Rows, dy: Rows, d: Rows, state: Any) -> None:
+    strips.restore(job, first, count, state[0])
+    for r in range(count):
+        _project_row(job, first, r, x, dy, state, True)
+    _write(job, first, count, x, dy, d, state)
+
+
+@inline
+def _measure_both(
+    job: Job, first: int, count: int, x: Rows, dy: Rows, state: Any, summing: bool
+) -> None:
+    """The statistics of x, with the means of g and g * xhat in place of its sums."""
+    stats, gamma, _, _ = state
     measure(job, x, count, stats)
     for r in range(count):
-        sums = recent, job.sums_width, centred
-        row = row_of(x, r), standardiser(stats, r), row_of(dy, r), gamma, sums, job.lookahead
-        stats.sums[r], stats.squares[r] = sum_row(_project, x.start, width, job.depth, row)
-        if job.compensated and (first + r + 1 - origin) % RECENT_ROWS == 0:
-            column_sums.flush(job, recent)
+        stats.sums[r], stats.squares[r] = _project_row(job, first, r, x, dy, state, summing)
     _average(job, count, dy, gamma, stats)
-    dx = result_rows(job, job.first, x.start, first)
+
+
+@inline
+def _project_row(job: Job, first: int, r: int, x: Rows, dy: Rows, state: Any, summing: bool) -> Any:
+    """Sum g and g * xhat along the row. If `summing`, also add the row to dgamma and dbeta."""
+    stats, gamma, recent, origin = state
+    sums = summing, recent, job.sums_width, job.centred != 0
+    row = row_of(x, r), standardiser(stats, r), row_of(dy, r), gamma, sums, job.lookahead
+    totals = sum_row(_project, x.start, job.width, job.depth, row)
+    if summing and job.compensated and (first + r + 1 - origin) % RECENT_ROWS == 0:
+        column_sums.flush(job, recent)
+    return totals
+
+
+@inline
+def _write(
+    job: Job, first: int, count: int, x: Rows, dy: Rows, dresidual: Rows, state: Any
+) -> None:
+    stats, gamma, _, _ = state
+    dx, width, fused = result_rows(job, job.first, x.start, first), job.width, job.fused != 0
     for r in range(count):
         factors = stats.sums[r], -stats.squares[r], stats.gain[r] * stats.scale[r]
         inputs = row_of(x, r), row_of(dy, r), row_of(dresidual, r), fused, job.lookahead
@@ -87,17 +139,14 @@ def _tile(job: Job, first: int, count: int, x: Rows, dy: Rows, dresidual: Rows, 
 
 @inline
 def _project(i: int, count: int, g_sum: Vector, product_sum: Vector, state: Any) -> Any:
-    """Sum g and g * xhat along the row, and add the row to dgamma and dbeta."""
-    x, by, dy_row, gamma, (recent, dbeta_start, centred), lookahead = state
+    x, by, dy_row, gamma, (summing, recent, dbeta_start, centred), lookahead = state
     prefetch(x + lookahead, i)
-    xhat, dy, full = (
-        keep(standardise(load(x, i, count), by), count),
-        load(dy_row, i, count),
-        lanes(x),
-    )
-    store(recent, i, full, muladd(dy, xhat, load(recent, i, full)), False)
-    if centred:
-        store(recent, dbeta_start + i, full, dy + load(recent, dbeta_start + i, full), False)
+    xhat, dy = keep(standardise(load(x, i, count), by), count), load(dy_row, i, count)
+    if summing:
+        full = lanes(x)
+        store(recent, i, full, muladd(dy, xhat, load(recent, i, full)), False)
+        if centred:
+            store(recent, dbeta_start + i, full, dy + load(recent, dbeta_start + i, full), False)
     g = dy * load_parameter(gamma, i, count)
     return g_sum + g, muladd(g, xhat, product_sum)
 

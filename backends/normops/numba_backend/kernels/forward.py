@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from normops.numba_backend.job import Variant
+from normops.numba_backend.kernels import strips
 from normops.numba_backend.kernels.loops import (
     Rows,
     for_tiles,
@@ -15,7 +16,7 @@ from normops.numba_backend.kernels.loops import (
     row_of,
     sweep,
 )
-from normops.numba_backend.kernels.machine import Job, job_at
+from normops.numba_backend.kernels.machine import Job, job_at, job_space
 from normops.numba_backend.kernels.primitives import inline
 from normops.numba_backend.kernels.rows import (
     Row,
@@ -38,23 +39,52 @@ from normops.numba_backend.kernels.vectors import fma
 
 def exports(variant: Variant) -> list[Callable[..., None]]:
     data_at, parameters_at = row_makers(variant)
+    process = _first_stage if variant.in_strips else _tile
 
-    def work(address: int, first: int, last: int, slot: int) -> None:
-        job, x, weights = job_at(address), data_at(0), parameters_at(0)
+    @inline
+    def run(process: Callable[..., None], job: Job, first: int, last: int, slot: int) -> None:
+        x, weights = data_at(0), parameters_at(0)
         stats = Statistics(per_row(x), per_row(x), per_row(x), per_row(x), per_row(x), per_row(x))
         kept = at(x, job.scratch.address + slot * job.scratch.stride + job.second.staging)
         state = stats, parameter(weights, job.c), parameter(weights, job.d), kept
-        for_tiles(_tile, job, first, last, slot, x, state)
+        for_tiles(process, job, first, last, slot, x, state)
 
-    return [work]
+    def work(address: int, first: int, last: int, slot: int) -> None:
+        run(process, job_at(address), first, last, slot)
+
+    def work_strips(address: int, first: int, last: int, slot: int) -> None:
+        for index in range(first, last):
+            job = strips.strip_of(address, job_space(), index, slot)
+            run(_second_stage, job, 0, job.rows, 0)
+
+    return [work, work_strips] if variant.in_strips else [work]
 
 
 @inline
 def _tile(job: Job, first: int, count: int, x: Rows, residual: Rows, _: Rows, state: Any) -> None:
-    stats, gamma, beta, kept = state
-    width, fused, streaming = job.width, job.fused != 0, job.streaming != 0
-    y, source = result_rows(job, job.first, x.start, first), x
-    if fused:
+    source = _measure_sum(job, first, count, x, residual, state)
+    _write(job, first, count, source, x, residual, state)
+
+
+@inline
+def _first_stage(job: Job, first: int, count: int, x: Rows, b: Rows, _: Rows, state: Any) -> None:
+    _measure_sum(job, first, count, x, b, state)
+    strips.save(job, first, count, state[0])
+
+
+@inline
+def _second_stage(job: Job, first: int, count: int, x: Rows, b: Rows, _: Rows, state: Any) -> None:
+    strips.restore(job, first, count, state[0])
+    source = result_rows(job, job.second, x.start, first) if job.fused else x
+    _write(job, first, count, source, source, source, state)
+
+
+@inline
+def _measure_sum(job: Job, first: int, count: int, x: Rows, residual: Rows, state: Any) -> Rows:
+    """Add the residual, if any. Returns the rows that were measured."""
+    stats, _, _, kept = state
+    source, width, streaming = x, job.width, job.streaming != 0
+    if job.fused:
         # A sum that is streamed to memory is also kept in the cache, to be read again.
         total = result_rows(job, job.second, x.start, first)
         source = Rows(kept, total.stride) if streaming else total
@@ -62,6 +92,15 @@ def _tile(job: Job, first: int, count: int, x: Rows, residual: Rows, _: Rows, st
             terms = row_of(x, r), row_of(residual, r), row_of(source, r), streaming
             sweep(_add, job, ties_to_even(row_of(total, r)), width, terms)
     measure(job, source, count, stats)
+    return source
+
+
+@inline
+def _write(
+    job: Job, first: int, count: int, source: Rows, x: Rows, residual: Rows, state: Any
+) -> None:
+    stats, gamma, beta, _ = state
+    y, width, fused = result_rows(job, job.first, x.start, first), job.width, job.fused != 0
     for r in range(count):
         upcoming = row_of(x, r) + job.lookahead, row_of(residual, r) + job.lookahead, fused
         row = row_of(source, r), standardiser(stats, r), gamma, beta, upcoming

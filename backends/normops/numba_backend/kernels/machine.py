@@ -42,6 +42,9 @@ def stack_maker(size: int) -> Callable[..., int]:
     return primitive(types.int64)(reserve)
 
 
+job_space = stack_maker(JOB.itemsize)
+
+
 def _word(builder: Any, address: Value) -> Any:
     return builder.inttoptr(address.ir, I64.as_pointer())
 

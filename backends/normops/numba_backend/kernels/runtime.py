@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from numba.core import types
 
-from normops.numba_backend.job import ARRAY, JOB, LINE, MAILBOX
+from normops.numba_backend.job import ARRAY, FEW_ROWS, JOB, LINE, MAILBOX
 from normops.numba_backend.kernels.arrays import bytes_of, fingerprint, new_tensor
 from normops.numba_backend.kernels.machine import (
     INT,
@@ -24,6 +24,7 @@ from normops.numba_backend.kernels.machine import (
     exchange,
     fetch_add,
     job_at,
+    job_space,
     mailbox_at,
     pause,
     peek,
@@ -40,7 +41,7 @@ _IDLE, _RUNNING, _ASLEEP = 0, 1, 2
 _SPINS = 8000
 _LOW_ADDRESSES = 1 << 40
 
-_job_space, _cursor_space = stack_maker(_JOB_BYTES), stack_maker(MAX_THREADS * LINE)
+_cursor_space, _saved_space = stack_maker(MAX_THREADS * LINE), stack_maker(FEW_ROWS * LINE)
 _as_integer, _as_address = c_function("PyLong_AsSsize_t"), c_function("PyLong_AsVoidPtr")
 _as_float = c_function("PyFloat_AsDouble", types.float64)
 _from_integer = c_function("PyLong_FromSsize_t")
@@ -59,7 +60,7 @@ def exports(variant: None) -> list[Callable[..., object]]:
 
 def entry(template: int, arguments: int, count: int) -> int:
     """The built-in `(threads, parallel, eps, *arrays)`. Returns whether rows were deferred."""
-    address = _job_space()
+    address = job_space()
     copy_bytes(address, bytes_of(template), _JOB_BYTES)
     job = job_at(address)
     job.threads, job.parallel = _as_integer(peek(arguments)), _as_address(peek(arguments + WORD))
@@ -73,10 +74,10 @@ def entry(template: int, arguments: int, count: int) -> int:
             poke(address + index * _ARRAY_BYTES, data)
     job.scratch.address = (job.scratch.address + LINE - 1) & -LINE
     thread_state = _release_gil() if job.release else 0
-    if job.threads == 1:
-        call_address(job.work, address, 0, job.rows, 0)
-    else:
-        _in_parallel(address)
+    job.saved = _saved_space()
+    _run(address, job.work, job.rows)
+    if job.work_strips:
+        _run(address, job.work_strips, job.strips)
     if job.finish:
         call_address(job.finish, address)
     if job.release:
@@ -110,12 +111,22 @@ def _ask(method: int, argument: int) -> int:
     return value
 
 
+@inline
+def _run(address: int, task: int, items: int) -> None:
+    job = job_at(address)
+    if job.threads == 1 or items == 1:
+        call_address(task, address, 0, items, 0)
+    else:
+        job.task, job.items = task, items
+        _in_parallel(address)
+
+
 @routine
 def _in_parallel(address: int) -> None:
     job = job_at(address)
     job.cursors = _cursor_space()
     for share in range(job.threads):
-        poke(job.cursors + share * LINE, share * job.rows // job.threads)
+        poke(job.cursors + share * LINE, share * job.items // job.threads)
     if job.parallel:
         call_address(job.parallel, job.member, address, job.threads, 0)
         return
@@ -134,17 +145,17 @@ def _in_parallel(address: int) -> None:
 
 @routine
 def _take_shares(address: int, number: int) -> None:
-    """Work through this thread's share of the rows, then whatever is left of the others'."""
+    """Work through this thread's share of the items, then whatever is left of the others'."""
     job = job_at(address)
-    chunk = job.chunk if job.chunk else job.rows
+    chunk = job.chunk if job.chunk else job.items
     for turn in range(job.threads):
         share = (number + turn) % job.threads
-        cursor, stop = job.cursors + share * LINE, (share + 1) * job.rows // job.threads
+        cursor, stop = job.cursors + share * LINE, (share + 1) * job.items // job.threads
         slot = number if job.chunk else share
         while peek(cursor) < stop:
             first = fetch_add(cursor, chunk)
             if first < stop:
-                call_address(job.work, address, first, min(stop, first + chunk), slot)
+                call_address(job.task, address, first, min(stop, first + chunk), slot)
 
 
 @inline
