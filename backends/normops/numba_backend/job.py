@@ -29,6 +29,7 @@ ARRAY = np.dtype(
         "outer",  # Bytes from one run of rows to the next.
         "stride",  # Bytes from row to row within a run.
         "step",  # Bytes from element to element; zero for an absent gamma or beta.
+        "mask",  # All ones, but zero for an absent gamma or beta.
         "staging",  # Where in a thread's scratch its rows are made dense; -1 if they are.
     )
 )

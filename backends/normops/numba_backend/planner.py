@@ -78,7 +78,8 @@ def schedule(problem: Problem) -> Schedule:
             scratch += _whole(min(panel, rows) * row_bytes, LINE)
     parameter_step = DTYPES[chosen.parameter_dtype].itemsize
     for field, name in zip("cd", problem.op.slots[2:], strict=True):
-        arrays[field].setdefault("step", parameter_step * (name in problem.layouts))
+        if name in problem.layouts and field not in operands:
+            arrays[field] |= {"step": parameter_step, "mask": -1}
     arrays["first"] = {"stride": row_bytes, "step": itemsize}
     arrays["third"] = {"step": parameter_step}
     arrays["second"] = arrays["third"] if backward else arrays["first"] | {"staging": scratch}

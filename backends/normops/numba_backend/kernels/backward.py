@@ -25,7 +25,16 @@ from normops.numba_backend.kernels.loops import (
 )
 from normops.numba_backend.kernels.machine import Job, job_at, job_space, lowest_bit
 from normops.numba_backend.kernels.primitives import inline, routine
-from normops.numba_backend.kernels.rows import Row, is_double, lanes, load, per_row, prefetch, scratch_at, store
+from normops.numba_backend.kernels.rows import (
+    Row,
+    is_double,
+    lanes,
+    load,
+    per_row,
+    prefetch,
+    scratch_at,
+    store,
+)
 from normops.numba_backend.kernels.statistics import (
     Statistics,
     average,
@@ -130,11 +139,16 @@ def _write(
 ) -> None:
     stats, gamma, _, _ = state
     dx, width, fused = result_rows(job, job.first, x.start, first), job.width, job.fused != 0
-    for r in range(count):
-        factors = stats.sums[r], -stats.squares[r], stats.gain[r] * stats.scale[r]
-        inputs = row_of(x, r), row_of(dy, r), row_of(dresidual, r), fused, job.lookahead
-        terms = inputs, standardiser(stats, r), gamma, factors
-        sweep(_differentiate, job, row_of(dx, r), width, terms)
+    context = x, dy, dresidual, fused, job.lookahead, stats, gamma
+    sweep(_differentiate, _inputs, job, dx, count, width, context)
+
+
+@inline
+def _inputs(r: int, context: Any) -> Any:
+    x, dy, dresidual, fused, lookahead, stats, gamma = context
+    factors = stats.sums[r], -stats.squares[r], stats.gain[r] * stats.scale[r]
+    rows = row_of(x, r), row_of(dy, r), row_of(dresidual, r), fused, lookahead
+    return rows, standardiser(stats, r), gamma, factors
 
 
 @inline

@@ -48,7 +48,7 @@ def _with_c_wrapper(function: Callable[..., object]) -> binding.ModuleRef:
     dispatcher = inline(function)
     dispatcher.compile((types.int64,) * count)  # type: ignore[attr-defined]
     (compiled,) = dispatcher.overloads.values()  # type: ignore[attr-defined]
-    body = binding.parse_assembly(compiled.library.get_llvm_str())
+    body = binding.parse_assembly(compiled.library.linked_ir())
     wrapper = binding.parse_assembly(
         _WRAPPER.format(
             name=function.__name__,

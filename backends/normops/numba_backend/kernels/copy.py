@@ -24,8 +24,13 @@ def exports(variant: Variant) -> list[Callable[..., None]]:
 
 @inline
 def _tile(job: Job, first: int, count: int, x: Rows, b: Rows, d: Rows, state: Any) -> None:
-    target = result_rows(job, job.first, x.start, first).start
-    sweep(_move, job, target, count * job.width, (x.start, job.lookahead))
+    target = result_rows(job, job.first, x.start, first)
+    sweep(_move, _as_it_is, job, target, 1, count * job.width, (x.start, job.lookahead))
+
+
+@inline
+def _as_it_is(r: int, state: Any) -> Any:
+    return state
 
 
 @inline

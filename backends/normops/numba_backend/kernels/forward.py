@@ -88,9 +88,8 @@ def _measure_sum(job: Job, first: int, count: int, x: Rows, residual: Rows, stat
         # A sum that is streamed to memory is also kept in the cache, to be read again.
         total = result_rows(job, job.second, x.start, first)
         source = Rows(kept, total.stride) if streaming else total
-        for r in range(count):
-            terms = row_of(x, r), row_of(residual, r), row_of(source, r), streaming
-            sweep(_add, job, ties_to_even(row_of(total, r)), width, terms)
+        exact = Rows(ties_to_even(total.start), total.stride)
+        sweep(_add, _terms, job, exact, count, width, (x, residual, source, streaming))
     measure(job, source, count, stats)
     return source
 
@@ -101,10 +100,21 @@ def _write(
 ) -> None:
     stats, gamma, beta, _ = state
     y, width, fused = result_rows(job, job.first, x.start, first), job.width, job.fused != 0
-    for r in range(count):
-        upcoming = row_of(x, r) + job.lookahead, row_of(residual, r) + job.lookahead, fused
-        row = row_of(source, r), standardiser(stats, r), gamma, beta, upcoming
-        sweep(_normalise, job, row_of(y, r), width, row)
+    context = source, stats, gamma, beta, x, residual, job.lookahead, fused
+    sweep(_normalise, _inputs, job, y, count, width, context)
+
+
+@inline
+def _terms(r: int, context: Any) -> Any:
+    x, residual, kept, keeping = context
+    return row_of(x, r), row_of(residual, r), row_of(kept, r), keeping
+
+
+@inline
+def _inputs(r: int, context: Any) -> Any:
+    source, stats, gamma, beta, x, residual, lookahead, fused = context
+    upcoming = row_of(x, r) + lookahead, row_of(residual, r) + lookahead, fused
+    return row_of(source, r), standardiser(stats, r), gamma, beta, upcoming
 
 
 @inline

@@ -44,7 +44,7 @@ class Parameter(NamedTuple):
 
 @inline
 def parameter(like: Row, array: Any) -> Parameter:
-    return Parameter(at(like, array.address), -1 if array.step else 0)
+    return Parameter(at(like, array.address), array.mask)
 
 
 @inline
@@ -92,38 +92,66 @@ def for_tiles(
 
 
 @inline
-def sweep(step: Callable[..., None], job: Job, out: Row, width: int, state: Any) -> None:
-    """Call `step(out, i, count, streaming, state)` for each vector of the row `out`.
+def sweep(
+    step: Callable[..., None],
+    state_of: Callable[..., Any],
+    job: Job,
+    out: Rows,
+    count: int,
+    width: int,
+    context: Any,
+) -> None:
+    """Call `step(row, i, count, streaming, state_of(r, context))` for each vector of `out`.
 
     A plain store that misses the cache holds up all later ones, so its line is fetched early.
     """
-    full, later = lanes(out), out + job.lead
-    if is_short(out):
-        step(out, 0, width, False, state)
-        return
-    streaming = job.streaming != 0 and address_of(out) % itemsize(out) == 0
-    fetching = job.lead != 0 and not streaming
-    i = part = 0
-    if streaming:
-        part = min(width, _before_line(out))
-        rest = (width - _before_line(later)) & (full - 1)
-        if rest:
-            prefetch_line(later, width - rest)
-            prefetch_line(later, width - 1)
+    lead = job.lead
+    if (
+        not is_short(out.start)
+        and job.streaming
+        and address_of(out.start) % itemsize(out.start) == 0
+    ):
+        for r in range(count):
+            _stream_row(step, row_of(out, r), width, lead, state_of(r, context))
+    else:
+        for r in range(count):
+            _store_row(step, row_of(out, r), width, lead, state_of(r, context))
+
+
+@inline
+def _store_row(step: Callable[..., None], out: Row, width: int, lead: int, state: Any) -> None:
+    full = lanes(out)
+    whole = 0 if is_short(out) else width & -full
+    i = 0
+    while i < whole:
+        if lead:
+            prefetch(out + lead, i)
+        step(out, i, full, False, state)
+        i += full
+    if is_short(out) or whole < width:
+        if lead and not is_short(out):
+            prefetch(out + lead, whole)
+        step(out, whole, width - whole, False, state)
+
+
+@inline
+def _stream_row(step: Callable[..., None], out: Row, width: int, lead: int, state: Any) -> None:
+    full, later = lanes(out), out + lead
+    i, part = 0, min(width, _before_line(out))
+    rest = (width - _before_line(later)) & (full - 1)
+    if rest:
+        prefetch_line(later, width - rest)
+        prefetch_line(later, width - 1)
     while True:  # The part before the first cache line, whole vectors, and the part left over.
         if part:
             step(out, i, part, False, state)
             i += part
         while i + full <= width:
-            if fetching:
-                prefetch(later, i)
-            step(out, i, full, streaming, state)
+            step(out, i, full, True, state)
             i += full
         part = width - i
         if part == 0:
             return
-        if fetching:
-            prefetch(later, i)
 
 
 @inline

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin
 
-from normops.numba_backend.kernels.pipeline import ToIR
+from normops.numba_backend.kernels.pipeline import Helper
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,21 +19,14 @@ POINTER = I8.as_pointer()
 OPTIONS = {"error_model": "numpy", "_nrt": False, "fastmath": False, "boundscheck": False}
 
 
-def _compiled(function: Function, **options: bool) -> Function:
-    jit = numba.njit(
-        no_cpython_wrapper=True, no_cfunc_wrapper=True, pipeline_class=ToIR, **OPTIONS, **options
-    )
-    return cast(Function, jit(function))
-
-
 def inline(function: Function) -> Function:
     """Compile `function` into each of its callers."""
-    return _compiled(function, forceinline=True)
+    return cast(Function, Helper(function, forceinline=True, **OPTIONS))
 
 
 def routine(function: Function) -> Function:
     """Compile `function` once for each set of argument types."""
-    return _compiled(function)
+    return cast(Function, Helper(function, **OPTIONS))
 
 
 class Value(NamedTuple):
