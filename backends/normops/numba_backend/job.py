@@ -9,14 +9,21 @@ import numpy as np
 LINE = 64
 VECTOR_BYTES = 128
 """The size of a vector. Rows that fit in less have a variant with shorter ones."""
-TILE_ROWS = 16
-"""The most rows whose statistics are finished together, one in each lane of a vector."""
 RECENT_ROWS = 8
 """How many rows of dgamma and dbeta are summed plainly before a compensated addition."""
 FEW_ROWS = 12
-"""The most rows of a job in strips. Between its stages, a cache line holds each row's statistics."""
+"""The most rows of a job in strips. A cache line holds each one's statistics between stages."""
 ARRAYS = ("x", "b", "c", "d", "first", "second", "third", "scratch")
 """The operands in the order of `Op.slots`, up to three results, and working memory."""
+
+
+def is_short_vector(bits: int, lanes: int) -> bool:
+    return bits * lanes < 8 * VECTOR_BYTES
+
+
+def tile_rows(bits: int, lanes: int) -> int:
+    """The most rows whose statistics are finished together, one in each lane of a vector."""
+    return 32 if is_short_vector(bits, lanes) else 16
 
 
 def _words(*names: str) -> list[tuple[str, type]]:

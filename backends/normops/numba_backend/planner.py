@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from normops.dtypes import DTYPES, accumulator
-from normops.numba_backend.job import FEW_ROWS, LINE, RECENT_ROWS, TILE_ROWS, VECTOR_BYTES, Variant
+from normops.numba_backend.job import FEW_ROWS, LINE, RECENT_ROWS, VECTOR_BYTES, Variant, tile_rows
 from normops.ops import Problem
 from normops.preparation import leading_axes, row_operands
 from normops.threads import MAX_THREADS
@@ -60,7 +60,9 @@ def schedule(problem: Problem) -> Schedule:
     nothing = (1, (0,) * len(operands))
     (_, outers), (run, strides) = [nothing, nothing, *leading_axes(list(operands.values()))][-2:]
 
-    tile = _clamp(TILE_BYTES // (row_bytes * len(operands)), 1, TILE_ROWS)
+    tile = _clamp(
+        TILE_BYTES // (row_bytes * len(operands)), 1, tile_rows(chosen.bits, chosen.lanes)
+    )
     gathered = [name for name, a in operands.items() if width > 1 and a.strides[-1] != itemsize]
     panel = _panel_rows(row_bytes, itemsize, strides[0] == itemsize) if gathered else rows
     results = 1 if backward else len(problem.op.outputs)
@@ -137,11 +139,11 @@ def _precision(chosen: Variant) -> dict[str, float]:
 
 
 def _panel_rows(row_bytes: int, itemsize: int, transposed: bool) -> int:
-    """Transposed rows are taken by whole cache lines, if that many rows fit in the cache."""
-    for unit, room in [(2 * LINE // itemsize, 2), (LINE // itemsize, 2), (16, 16)]:
+    """Transposed rows are taken by several cache lines of each column, if there is room."""
+    for unit, room in [*((lines * LINE // itemsize, 8) for lines in (4, 2, 1)), (16, 16)]:
         if transposed and unit * row_bytes <= room * PANEL_BYTES:
             return unit * _clamp(PANEL_BYTES // (unit * row_bytes), 1, 256 // unit)
-    return _clamp(TILE_BYTES // row_bytes, 1, TILE_ROWS)
+    return _clamp(TILE_BYTES // row_bytes, 1, 16)
 
 
 def _chunk_rows(rows: int, row_bytes: int, unit: int) -> int:

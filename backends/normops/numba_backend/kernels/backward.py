@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from normops.numba_backend.job import RECENT_ROWS, TILE_ROWS, Variant
+from normops.numba_backend.job import RECENT_ROWS, Variant
 from normops.numba_backend.kernels import column_sums, strips
 from normops.numba_backend.kernels.loops import (
     Parameter,
@@ -40,9 +40,11 @@ from normops.numba_backend.kernels.statistics import (
     average,
     defer,
     measure,
+    read,
     standardise,
     standardiser,
     tiny,
+    write,
 )
 from normops.numba_backend.kernels.storage import row_makers
 from normops.numba_backend.kernels.vectors import (
@@ -183,10 +185,10 @@ def _differentiate(dx: Row, i: int, count: int, streaming: bool, state: Any) -> 
 def _average(job: Job, count: int, dy: Rows, gamma: Parameter, stats: Statistics) -> None:
     """Turn the two sums into means, and defer the rows whose terms left the range."""
     g_mean, slope = average(job, stats.sums), average(job, stats.squares)
-    store(stats.sums, 0, TILE_ROWS, choose(-job.centred, g_mean, 0.0), False)
-    store(stats.squares, 0, TILE_ROWS, slope, False)
+    write(stats.sums, choose(-job.centred, g_mean, 0.0))
+    write(stats.squares, slope)
     size, low = magnitude(g_mean) + magnitude(slope), tiny(dy.start)
-    rstd = load(stats.gain, 0, TILE_ROWS) * load(stats.scale, 0, TILE_ROWS)
+    rstd = read(stats.gain) * read(stats.scale)
     high = 2.0**950 if is_double(dy.start) else 2.0**85
     every = (1 << count) - 1
     unsafe = every & ~((size <= high) & (low <= rstd) & (rstd <= 1 / low))

@@ -26,6 +26,7 @@ from normops.numba_backend.kernels.rows import (
     prefetch,
     store,
     ties_to_even,
+    zeros,
 )
 from normops.numba_backend.kernels.statistics import (
     Statistics,
@@ -100,8 +101,11 @@ def _write(
 ) -> None:
     stats, gamma, beta, _ = state
     y, width, fused = result_rows(job, job.first, x.start, first), job.width, job.fused != 0
-    context = source, stats, gamma, beta, x, residual, job.lookahead, fused
-    sweep(_normalise, _inputs, job, y, count, width, context)
+    rows = source, stats, gamma, x, residual, job.lookahead, fused
+    if beta.mask:  # Each branch becomes a loop of its own.
+        sweep(_normalise, _inputs, job, y, count, width, (rows, (beta.row, True)))
+    else:
+        sweep(_normalise, _inputs, job, y, count, width, (rows, (beta.row, False)))
 
 
 @inline
@@ -112,7 +116,7 @@ def _terms(r: int, context: Any) -> Any:
 
 @inline
 def _inputs(r: int, context: Any) -> Any:
-    source, stats, gamma, beta, x, residual, lookahead, fused = context
+    (source, stats, gamma, x, residual, lookahead, fused), beta = context
     upcoming = row_of(x, r) + lookahead, row_of(residual, r) + lookahead, fused
     return row_of(source, r), standardiser(stats, r), gamma, beta, upcoming
 
@@ -128,10 +132,11 @@ def _add(total: Row, i: int, count: int, streaming: bool, state: Any) -> None:
 
 @inline
 def _normalise(y: Row, i: int, count: int, streaming: bool, state: Any) -> None:
-    x, by, gamma, beta, (next_x, next_residual, fused) = state
+    x, by, gamma, (beta, shifted), (next_x, next_residual, fused) = state
     prefetch(next_x, i)
     if fused:
         prefetch(next_residual, i)
     xhat = standardise(load(x, i, count), by)
-    value = fma(xhat, load_parameter(gamma, i, count), load_parameter(beta, i, count))
+    offset = load(beta, i, count) if shifted else zeros(y)
+    value = fma(xhat, load_parameter(gamma, i, count), offset)
     store(y, i, count, value, streaming)

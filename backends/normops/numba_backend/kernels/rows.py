@@ -15,7 +15,7 @@ from numba.core import cgutils, types
 from numba.extending import models, register_model
 
 from normops.dtypes import DTYPES
-from normops.numba_backend.job import LINE, TILE_ROWS, VECTOR_BYTES
+from normops.numba_backend.job import LINE, is_short_vector, tile_rows
 from normops.numba_backend.kernels.conversions import STORED, pack, unpack
 from normops.numba_backend.kernels.primitives import (
     I32,
@@ -87,10 +87,15 @@ def ties_to_even(builder: Any, row: Value) -> Any:
     return row.ir
 
 
-@primitive(lambda row: _working(row, Format(64, TILE_ROWS)))
+def _tile_format(row: Any) -> Format:
+    return Format(64, tile_rows(row.storage.form.bits, row.storage.form.lanes))
+
+
+@primitive(lambda row: _working(row, _tile_format(row)))
 def per_row(builder: Any, like: Value) -> Any:
     """One accumulator on the stack for each row of a tile, read as a vector of float64."""
-    slots = cgutils.alloca_once(builder, ir.ArrayType(like.type.storage.form.ir.element, TILE_ROWS))
+    element, count = like.type.storage.form.ir.element, _tile_format(like.type).lanes
+    slots = cgutils.alloca_once(builder, ir.ArrayType(element, count))
     slots.align = LINE
     builder.store(ir.Constant(slots.type.pointee, None), slots)
     return builder.bitcast(slots, POINTER)
@@ -121,7 +126,7 @@ def itemsize(builder: Any, row: Value) -> Any:
 def is_short(builder: Any, row: Value) -> Any:
     """Whether the row is known to fit in one vector."""
     form = row.type.storage.form
-    return ir.IntType(1)(form.lanes * form.bits < 8 * VECTOR_BYTES)
+    return ir.IntType(1)(is_short_vector(form.bits, form.lanes))
 
 
 @primitive(types.boolean)

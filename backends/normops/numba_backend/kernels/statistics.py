@@ -10,11 +10,10 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from normops.numba_backend.job import TILE_ROWS
 from normops.numba_backend.kernels.loops import Rows, peak, row_of, sum_row
 from normops.numba_backend.kernels.machine import Job, lowest_bit
 from normops.numba_backend.kernels.primitives import inline, routine
-from normops.numba_backend.kernels.rows import Row, is_double, load, store, zeros
+from normops.numba_backend.kernels.rows import Row, is_double, lanes, load, store, zeros
 from normops.numba_backend.kernels.vectors import (
     Vector,
     at_most,
@@ -41,6 +40,17 @@ class Statistics(NamedTuple):
 
 
 @inline
+def read(values: Row) -> Vector:
+    """One of the statistics, for all rows of the tile."""
+    return load(values, 0, lanes(values))
+
+
+@inline
+def write(values: Row, vector: Vector) -> None:
+    store(values, 0, lanes(values), vector, False)
+
+
+@inline
 def standardiser(stats: Statistics, r: int) -> tuple[float, float, float, float]:
     return stats.scale[r], -stats.shift[r], stats.gain[r], stats.bias[r]
 
@@ -59,8 +69,8 @@ def tiny(like: Row) -> float:
 @inline
 def measure(job: Job, x: Rows, count: int, stats: Statistics) -> None:
     """Fill `stats` for `count` rows. A row beyond the range of the arithmetic is deferred."""
-    store(stats.scale, 0, TILE_ROWS, zeros(stats.scale) + 1.0, False)
-    store(stats.shift, 0, TILE_ROWS, zeros(stats.shift), False)
+    write(stats.scale, zeros(stats.scale) + 1.0)
+    write(stats.shift, zeros(stats.shift))
     for r in range(count):
         row = row_of(x, r)
         stats.sums[r], stats.squares[r] = sum_row(_moments, row, job.width, job.depth, row)
@@ -92,14 +102,14 @@ def _distance(i: int, count: int, state: Any) -> Vector:
 @inline
 def average(job: Job, totals: Row) -> Vector:
     """Each row's total over the width. Only float64 needs the slow division."""
-    values, width = load(totals, 0, TILE_ROWS), float(job.width)
+    values, width = read(totals), float(job.width)
     return values / width if is_double(totals) else values * (1 / width)
 
 
 @inline
 def _finish(job: Job, stats: Statistics) -> tuple[int, int]:
     """Derive gain and bias. Returns which rows are well centred, and which are in range."""
-    scale, mean_square = load(stats.scale, 0, TILE_ROWS), average(job, stats.squares)
+    scale, mean_square = read(stats.scale), average(job, stats.squares)
     mean = choose(-job.centred, average(job, stats.sums), 0.0)
     variance = mean_square - mean * mean
     total = variance + job.eps * scale * scale
@@ -107,8 +117,8 @@ def _finish(job: Job, stats: Statistics) -> tuple[int, int]:
     gain = at_most(
         1.0 / sqrt(total), 2.0**127 if job.eps and not is_double(stats.gain) else math.inf
     )
-    store(stats.gain, 0, TILE_ROWS, gain, False)
-    store(stats.bias, 0, TILE_ROWS, (0.0 - mean) * gain, False)
+    write(stats.gain, gain)
+    write(stats.bias, (0.0 - mean) * gain)
     span = 2.0**1020 if is_double(stats.gain) else 2.0**220
     in_range = (tiny(stats.gain) <= mean_square) & (total <= span * at_most(mean_square, 1.0))
     return mean * mean <= job.leeway * variance, in_range
@@ -177,5 +187,5 @@ def defer(job: Job, stats: Statistics, rows: int) -> None:
     """Make these rows NaN, and ask the caller to compute them with a wider range."""
     if rows:
         job.deferred = 1
-        gain = choose(rows, math.nan, load(stats.gain, 0, TILE_ROWS))
-        store(stats.gain, 0, TILE_ROWS, gain, False)
+        gain = choose(rows, math.nan, read(stats.gain))
+        write(stats.gain, gain)
