@@ -12,6 +12,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -128,6 +129,32 @@ def timing(model: Any, tokens: torch.Tensor, seconds: float) -> Table:
     return table
 
 
+def inside_layers(model: Any, tokens: torch.Tensor, seconds: float) -> Table:
+    """Between matrix products, a layer's code and data have left the cache."""
+    table = Table("", "original, us", "patched, us", "ratio", title="Median time in a LayerNorm")
+    original = copy.deepcopy(model)
+    models = [original, patched(original)]
+    clocks: list[list[float]] = [[], []]
+    for twin, clock in zip(models, clocks, strict=True):
+        for layer in twin.modules():
+            if isinstance(layer, torch.nn.LayerNorm):
+                layer.forward = partial(clocked, layer.forward, clock)
+    for length in (1, 512):
+        race(infer, models, tokens[:, :length], seconds)
+        before, after = (statistics.median(clock) * 1e6 for clock in clocks)
+        table.add_row(f"tokens: {length}", f"{before:.0f}", f"{after:.0f}", f"{after / before:.2f}")
+        for clock in clocks:
+            clock.clear()
+    return table
+
+
+def clocked(forward: Callable[..., Any], clock: list[float], x: torch.Tensor) -> Any:
+    start = time.perf_counter()
+    y = forward(x)
+    clock.append(time.perf_counter() - start)
+    return y
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", help="a GPT-2 or BERT, by name or folder")
@@ -141,6 +168,7 @@ def main() -> None:
         console.rule(f"{name}, threads: {options.threads}")
         console.print(agreement(model, tokens[:, :64]))
         console.print(timing(model, tokens, options.seconds))
+        console.print(inside_layers(model, tokens, options.seconds / 4))
 
 
 if __name__ == "__main__":

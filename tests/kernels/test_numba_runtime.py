@@ -16,8 +16,9 @@ import normops
 from normbench.grading import judge
 from normbench.values import cast
 from normops import frameworks
+from normops.dispatch import unpack
 from normops.numba_backend import bandwidth, natives, planner
-from normops.ops import OPS
+from normops.ops import OPS, Problem
 
 RNG = np.random.default_rng(0)
 X, DY = RNG.standard_normal((2, 301, 777), np.float32)
@@ -67,8 +68,55 @@ def test_results_that_bypass_the_cache_are_tight(op, dtype, width, monkeypatch):
         name: cast(RNG.normal(size=shape[-1:] if name in ("gamma", "beta") else shape), dtype)
         for name in op.inputs
     }
-    results = normops.dispatch.unpack(normops.registry.get("numba").bind(op, operands, 1e-5)())
+    results = unpack(normops.registry.get("numba").bind(op, operands, 1e-5)())
     assert judge(op, operands, 1e-5, results).grade == "tight"
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=lambda op: f"{op.name}-{op.direction}")
+@pytest.mark.parametrize("streaming_bytes", [0, 1 << 30])
+@pytest.mark.parametrize(
+    ("dtype", "parameters", "rows"),
+    [("float32", "float32", 1), ("float32", "float32", 12), ("bfloat16", "float32", 9)],
+)
+def test_rows_in_strips_are_tight_and_keep_their_bits(
+    op, dtype, parameters, rows, streaming_bytes, monkeypatch
+):
+    monkeypatch.setattr(planner, "STREAMING_BYTES", streaming_bytes)
+    monkeypatch.setattr(planner, "ELEMENTS_PER_THREAD", 1)
+    monkeypatch.setattr(planner, "STRIP_BYTES", 1024)
+    width = 1301
+    operands = {
+        name: cast(RNG.normal(size=width), parameters)
+        if name in ("gamma", "beta")
+        else cast(RNG.normal(size=(2 * rows, width + 5)), dtype)[::2, 3:-2]
+        for name in op.inputs
+    }
+    operands["x"][1::4] *= 1e30
+    operands["x"][2::4] += 100
+    operands["x"][3::4] = 7
+
+    def run(wide_bytes, threads):
+        monkeypatch.setattr(planner, "WIDE_BYTES", wide_bytes)
+        normops.set_num_threads(threads)
+        problem = Problem.of(op, frameworks.get("numpy"), operands)
+        assert planner.schedule(problem).variant.in_strips == (wide_bytes == 0)
+        kernel = normops.registry.get("numba").plan(problem)
+        return unpack(kernel(*map(operands.get, op.slots), 1e-5, None))
+
+    whole, alone, shared = run(1 << 30, 1), run(0, 1), run(0, 3)
+    assert judge(op, operands, 1e-5, shared).grade == "tight"
+    assert [a.tobytes() for a in shared] == [a.tobytes() for a in alone]
+    assert shared[0].tobytes() == whole[0].tobytes()
+
+
+def test_a_column_sum_that_leaves_the_range_in_one_strip_is_redone():
+    x, dy = RNG.standard_normal((2, 3, 70_000), np.float32)
+    x[:, 50_000], dy[:, 50_000] = 0, [1e-35, 1e-35, 1e-40]
+    operands = {"x": x, "dy": dy}
+    results = normops.layer_norm_backward(dy, x, eps=1e-5)
+    assert judge(OPS["layer_norm", "backward"], operands, 1e-5, results).grade == "tight"
+    reference = normops.layer_norm_backward(dy, x, eps=1e-5, backend="numpy")
+    assert results[1].tobytes() == reference[1].tobytes()
 
 
 def test_many_python_threads_get_the_same_bits():

@@ -29,10 +29,11 @@ def _plan(problem: Problem) -> Kernel:
     allocate, *others = _allocators(problem)
     scratch_for = _Scratch(schedule.scratch_bytes)
 
-    def small(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
+    def single(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
+        threads, parallel = choose_threads(most) if most > 1 else (1, 0)
         if out is None:
             out = allocate()
-        if launch(1, 0, eps, x, b, c, d, out):
+        if launch(threads, parallel, eps, x, b, c, d, out):
             deferred.complete(problem, (x, b, c, d), eps, (out,))
         return out
 
@@ -46,7 +47,7 @@ def _plan(problem: Problem) -> Kernel:
             deferred.complete(problem, (x, b, c, d), eps, results)
         return results if others else first
 
-    return general if others or schedule.scratch_bytes or most > 1 else small
+    return general if others or schedule.scratch_bytes else single
 
 
 def _allocators(problem: Problem) -> list[Callable[[], Array]]:

@@ -61,7 +61,7 @@ JOB = np.dtype(
             "strips",
             "saved",  # Address of the rows' statistics, from one stage to the next.
             "lookahead",  # Bytes between an element and the one prefetched with it.
-            "lead",  # Likewise in a result; or zero.
+            "lead",  # Likewise in a result.
             "depth",  # Terms that a lane adds plainly before a compensated addition.
             "centred",
             "fused",

@@ -19,10 +19,8 @@ PREFETCHED_ROW_BYTES = 256 << 10
 ELEMENTS_PER_THREAD = 20_000
 STREAMING_BYTES = 12 << 20
 """Calls that move more leave nothing useful in the cache, so their results bypass it."""
-CACHED_BYTES = 8 << 20
-"""Calls that move less find their results' lines in the cache."""
 LEAD_BYTES = 8 << 10
-"""How far ahead the lines of a large result are fetched, where it does not bypass the cache."""
+"""How far ahead the lines of a result are fetched, where it does not bypass the cache."""
 WIDE_BYTES = 768 << 10
 """A few rows that each move this much are done in strips. More would come from memory twice."""
 STRIP_BYTES = 32 << 10
@@ -98,7 +96,7 @@ def schedule(problem: Problem) -> Schedule:
         "strip": strip,
         "strips": -(-width // strip),
         "lookahead": _lookahead(tile, strides[0], row_bytes) if not gathered else 0,
-        "lead": _whole(LEAD_BYTES, row_bytes if streaming else 1) * (moved >= CACHED_BYTES),
+        "lead": _whole(min(LEAD_BYTES, moved // 16), row_bytes if streaming else 1),
         "centred": problem.op.centred,
         "fused": "d" in operands if backward else problem.op.fused,
         "streaming": streaming,

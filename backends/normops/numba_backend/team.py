@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 import threading
 from typing import Any
 
@@ -43,12 +44,10 @@ def beside_torch(most: int) -> tuple[int, int]:
 
     That team spins after each torch call, and would take the cores from any other.
     """
-    import torch
-
-    theirs = torch.get_num_threads()
-    count = min(threads.chosen or theirs, threads.MAX_THREADS)
-    if count == theirs <= most and not _forked and openmp()[0]:
-        return count, openmp()[0]
+    theirs = sys.modules["torch"].get_num_threads()
+    count = threads.chosen or theirs
+    if count == theirs <= most and not _forked and (parallel := openmp()[0]):
+        return count, parallel
     count = min(most, count)
     if count > _size:
         _grow(count)

@@ -124,13 +124,11 @@ def _store_row(step: Callable[..., None], out: Row, width: int, lead: int, state
     whole = 0 if is_short(out) else width & -full
     i = 0
     while i < whole:
-        if lead:
-            prefetch(out + lead, i)
+        prefetch(out + lead, i)
         step(out, i, full, False, state)
         i += full
     if is_short(out) or whole < width:
-        if lead and not is_short(out):
-            prefetch(out + lead, whole)
+        prefetch(out + lead, whole)
         step(out, whole, width - whole, False, state)
 
 
