@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from normops.dtypes import DTYPES, accumulator
 from normops.numba_backend.job import FEW_ROWS, LINE, RECENT_ROWS, VECTOR_BYTES, Variant, tile_rows
-from normops.ops import Problem
+from normops.ops import PARAMETERS, Problem
 from normops.preparation import leading_axes, row_operands
 from normops.threads import MAX_THREADS
 
@@ -16,6 +16,7 @@ CHUNK_BYTES = 128 << 10
 PANEL_BYTES = 256 << 10
 PREFETCHED_ROW_BYTES = 256 << 10
 """Wider rows would push themselves out of the cache if the next one were fetched early."""
+WIDE_LOOKAHEAD = 64 * LINE
 ELEMENTS_PER_THREAD = 20_000
 STREAMING_BYTES = 12 << 20
 """Calls that move more leave nothing useful in the cache, so their results bypass it."""
@@ -58,9 +59,8 @@ def schedule(problem: Problem) -> Schedule:
     nothing = (1, (0,) * len(operands))
     (_, outers), (run, strides) = [nothing, nothing, *leading_axes(list(operands.values()))][-2:]
 
-    tile = _clamp(
-        TILE_BYTES // (row_bytes * len(operands)), 1, tile_rows(chosen.bits, chosen.lanes)
-    )
+    tallest = tile_rows(chosen.bits, chosen.lanes)
+    tile = _clamp(TILE_BYTES // (row_bytes * len(operands)), 1, tallest)
     gathered = [name for name, a in operands.items() if width > 1 and a.strides[-1] != itemsize]
     panel = _panel_rows(row_bytes, itemsize, strides[0] == itemsize) if gathered else rows
     results = 1 if backward else len(problem.op.outputs)
@@ -69,20 +69,13 @@ def schedule(problem: Problem) -> Schedule:
     strip = 8 * STRIP_BYTES // chosen.bits if in_strips else width
     whole_lines = row_bytes % VECTOR_BYTES == 0 or row_bytes >= 16 * LINE
     streaming = moved >= STREAMING_BYTES and whole_lines
-    arrays = {name: {"staging": -1} for name in "xbcd"}
-    scratch = 0
+    arrays, scratch = _dense_arrays(problem), 0
     for (name, layout), outer, stride in zip(operands.items(), outers, strides, strict=True):
         arrays[name] |= {"outer": outer, "stride": stride, "step": layout.strides[-1]}
         if name in gathered:
             arrays[name]["staging"] = scratch
             scratch += _whole(min(panel, rows) * row_bytes, LINE)
-    parameter_step = DTYPES[chosen.parameter_dtype].itemsize
-    for field, name in zip("cd", problem.op.slots[2:], strict=True):
-        if name in problem.layouts and field not in operands:
-            arrays[field] |= {"step": parameter_step, "mask": -1}
-    arrays["first"] = {"stride": row_bytes, "step": itemsize}
-    arrays["third"] = {"step": parameter_step}
-    arrays["second"] = arrays["third"] if backward else arrays["first"] | {"staging": scratch}
+    arrays["second"]["staging"] = scratch
 
     most_threads = _clamp(rows * width * len(operands) // ELEMENTS_PER_THREAD, 1, MAX_THREADS)
     sums_width = _whole(strip, chosen.lanes) + chosen.lanes  # The extra keeps them off one set.
@@ -113,7 +106,7 @@ def schedule(problem: Problem) -> Schedule:
         scratch += _whole(tile * row_bytes, LINE)
     arrays["scratch"] = {"stride": _whole(scratch, 2 * LINE)}
     if in_strips:
-        fields |= {"chunk": 1, "lookahead": 64 * LINE}
+        fields |= {"chunk": 1, "lookahead": WIDE_LOOKAHEAD}
     return Schedule(
         replace(chosen, in_strips=in_strips),
         fields,
@@ -121,6 +114,18 @@ def schedule(problem: Problem) -> Schedule:
         most_threads if in_strips else min(most_threads, rows),
         arrays["scratch"]["stride"],
     )
+
+
+def _dense_arrays(problem: Problem) -> dict[str, dict[str, int]]:
+    """The fields of gamma, beta and the results. No operand is staged yet."""
+    like_x = {"stride": problem.width * problem.x.itemsize, "step": problem.x.itemsize}
+    like_gamma = {"step": DTYPES[problem.parameter_dtype].itemsize, "mask": -1}
+    arrays = {field: {"staging": -1} for field in "xbcd"}
+    for field, name in zip("xbcd", problem.op.slots, strict=True):
+        if name in PARAMETERS and name in problem.layouts:
+            arrays[field] |= like_gamma
+    second = like_gamma if problem.op.direction == "backward" else like_x
+    return arrays | {"first": like_x, "second": dict(second), "third": like_gamma}
 
 
 def _precision(chosen: Variant) -> dict[str, float]:
@@ -150,7 +155,7 @@ def _chunk_rows(rows: int, row_bytes: int, unit: int) -> int:
 
 def _lookahead(tile: int, stride: int, row_bytes: int) -> int:
     if row_bytes > PREFETCHED_ROW_BYTES:
-        return 64 * LINE
+        return WIDE_LOOKAHEAD
     return tile * stride * max(1, 2048 // (tile * row_bytes))
 
 

@@ -2,6 +2,7 @@
 
 With g = dy * gamma:  dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd + dresidual.
 A tile of x and dy comes from memory once, and its three passes find it in the cache.
+A few very wide rows go by the two stages of `strips` instead.
 """
 
 from __future__ import annotations

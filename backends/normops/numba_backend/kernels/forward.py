@@ -99,6 +99,7 @@ def _measure_sum(job: Job, first: int, count: int, x: Rows, residual: Rows, stat
 def _write(
     job: Job, first: int, count: int, source: Rows, x: Rows, residual: Rows, state: Any
 ) -> None:
+    """Normalise `source`, and fetch what follows in `x` and `residual`."""
     stats, gamma, beta, _ = state
     y, width, fused = result_rows(job, job.first, x.start, first), job.width, job.fused != 0
     rows = source, stats, gamma, x, residual, job.lookahead, fused
