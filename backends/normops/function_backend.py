@@ -52,7 +52,7 @@ def backend(
         dtypes: The dtypes of x that it takes.
         devices: "cpu", "cuda" or both. By default "cuda" for CuPy and "cpu" otherwise.
         op: The operation. The function takes its operands in order, then eps.
-        direction: "forward" or "backward".
+        direction: "forward" or "backward". A forward on torch tensors has autograd's backward too.
         strided: False if every operand must be contiguous.
         mixed: False if gamma and beta must have x's dtype.
         optional: True to receive None for an absent gamma or beta, not ones or zeros.
@@ -89,6 +89,8 @@ class FunctionBackend(Wrapper):
         self.function, self.declared = function, declared
         self.name = getattr(function, "__name__", type(function).__name__)
         self.ops, self.directions = (declared.op.name,), (declared.op.direction,)
+        if declared.arrays == "torch" and declared.op.direction == "forward":
+            self.directions, self.backward_by_autograd = DIRECTIONS, True
         self.dtypes, self.devices = declared.dtypes, declared.devices
         self.frameworks = (declared.arrays,)
         self.requires = {declared.arrays: "the function is declared to take its arrays"}
@@ -121,6 +123,10 @@ class FunctionBackend(Wrapper):
     def bind(
         self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
     ) -> Callable[[], Any]:
+        if op.direction != self.declared.op.direction:
+            from normops.function_gradients import bind_backward  # It imports torch.
+
+            return bind_backward(self.function, op, operands, eps, self.declared.optional)
         framework = frameworks.get(self.frameworks[0])
         x = framework.layout(operands["x"])
 

@@ -29,6 +29,10 @@ class Backend(ABC):
     """Whether its kernels write into a contiguous `out`. Otherwise they are passed None."""
     differentiable: bool = False
     """Whether torch's autograd sees through its kernels."""
+    backward_by_autograd: bool = False
+    """Whether its backward is whatever autograd makes of its forward, which may be nothing."""
+    waits: bool = False
+    """Whether its calls return finished results, even if they are another library's arrays."""
     tight: bool = False
     """Whether it promises the grade `tight` on every finite input. Checks hold it to that."""
     by_default: bool = True

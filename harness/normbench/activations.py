@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +23,18 @@ from normops import arguments, frameworks
 from normops.ops import PARAMETERS, Array, Op
 
 _KEYS = ("x", "gamma", "beta", "residual", "dy", "dresidual")
+_READABLE = re.compile(r"F(16|32|64)|BF16|[IU](8|16|32|64)|BOOL")
+"""Among the dtypes of safetensors."""
+_CAST_IT = (
+    "normbench takes float64, float32, float16 and bfloat16, but not float8 or other types; "
+    "cast it to one of those before saving"
+)
 _UNREADABLE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)
 
 
 @dataclass(frozen=True, eq=False)
 class Activations:
+    path: Path
     name: str
     digest: str
     arrays: Mapping[str, Array]
@@ -53,20 +62,33 @@ class Activations:
             if (np.isfinite(array) & ~np.isfinite(values.cast(array, dtype))).any():
                 raise UsageError(f"{name} in {self.name} has values too large for {dtype}")
 
-    @property
-    def kind(self) -> Kind:
-        """The file as a kind of check. A reproducer fails the command whatever its tier."""
-        if self.replay and self.replay.kind in corpus.KINDS:
-            known = corpus.KINDS[self.replay.kind]
-            return Kind(known.name, True, known.hint, self._cases)
-        return Kind("input", True, "", self._cases)
+    def kind(self, subjects: Collection[tuple[str, str, str]], among_others: bool) -> Kind:
+        """The file as a kind of check, for these operations, directions and dtypes.
 
-    def _cases(self, make: Maker) -> Iterator[Case]:
+        A reproducer fails the command whatever the tier of its kind.
+        """
+        name = self.replay.kind if self.replay and self.replay.kind in corpus.KINDS else "input"
+        name = self.name if among_others else name
+        return Kind(name, True, partial(self._cases, subjects), from_file=True)
+
+    def _cases(self, subjects: Collection[tuple[str, str, str]], make: Maker) -> Iterator[Case]:
+        if (make.op.name, make.op.direction, make.dtype) not in subjects:
+            return
         if self.replay:
             yield self.replay
         else:
             operands = self.operands(make.op, make.dtype, make.seed)
-            yield make.case(self.name, Inputs.of(make.op, operands, make.eps))
+            yield Case("input", self.name, (Inputs.of(make.op, operands, make.eps),))
+
+
+def read_all(paths: Sequence[str]) -> dict[str, Activations]:
+    """Each file by its name in results. It loses its folder, unless that tells two apart."""
+    names = [Path(path).name for path in paths]
+    files = [
+        replace(read(Path(path)), name=name if names.count(name) == 1 else path)
+        for path, name in zip(paths, names, strict=True)
+    ]
+    return {file.name: file for file in files}
 
 
 def read(path: Path) -> Activations:
@@ -75,10 +97,10 @@ def read(path: Path) -> Activations:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
         if metadata is None:
-            return Activations(path.name, digest, _checked(arrays), None)
+            return Activations(path, path.name, digest, _checked(arrays), None)
         case = reproducers.loads(arrays, metadata)
         first, *_ = [_checked(step.arrays) for step in case.steps]
-        return Activations(path.name, digest, first, case)
+        return Activations(path, path.name, digest, first, case)
     except KeyError as error:
         raise UsageError(f"cannot use {path}: it lacks {error}") from error
     except (*_UNREADABLE, ValueError, TypeError, IndexError, MemoryError) as error:
@@ -94,7 +116,11 @@ def _arrays(path: Path) -> tuple[dict[str, Array], str | None]:
     if suffix == ".safetensors":
         with safetensors.safe_open(path, "numpy") as file:
             metadata = (file.metadata() or {}).get(reproducers.METADATA_KEY)
-            return {key: file.get_tensor(key) for key in file.keys()}, metadata  # noqa: SIM118
+            keys = file.keys()
+            for key in keys:
+                if not _READABLE.fullmatch(dtype := file.get_slice(key).get_dtype()):
+                    raise ValueError(f"{key} has dtype {dtype}. {_CAST_IT}")
+            return {key: file.get_tensor(key) for key in keys}, metadata
     if suffix == ".npy":
         with path.open("rb") as stream:
             return {"x": np.lib.format.read_array(stream, allow_pickle=False)}, None
@@ -118,6 +144,8 @@ def _checked(found: Mapping[str, Array]) -> dict[str, Array]:
     for name, array in found.items():
         if getattr(array, "dtype", None) == np.dtype("V2"):
             raise ValueError(f"NumPy saved {name} without its dtype; save bfloat16 as .safetensors")
+        if getattr(array, "dtype", None) == np.dtype("V1"):
+            raise ValueError(f"{name} has an 8-bit type that NumPy saved unnamed. {_CAST_IT}")
     numpy = frameworks.get("numpy")
     arrays = {name: numpy.accept(name, array) for name, array in found.items()}
     arguments.check_shapes({name: numpy.layout(array) for name, array in arrays.items()}, 1)

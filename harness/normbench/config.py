@@ -120,7 +120,7 @@ class Settings(Axes):
     baseline: Names = ()
     kinds: Annotated[Names, AfterValidator(_kinds)] = ()
     strict: bool = False
-    input: str = ""
+    input: Annotated[Names, AfterValidator(lambda paths: tuple(filter(None, paths)))] = ()
     eps: float = Field(default=1e-5, ge=0)
     seed: int = Field(default=0, ge=0)
     timeout: float = Field(default=60.0, gt=0, le=1e6)
@@ -185,5 +185,5 @@ def load(name: str) -> Settings:
 
     paths = {"backends": beside(found.backends), "baseline": beside(found.baseline)}
     return found.model_copy(
-        update={**paths, "input": found.input and str(path.parent / found.input)}
+        update={**paths, "input": tuple(str(path.parent / file) for file in found.input)}
     )

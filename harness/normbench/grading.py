@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import ml_dtypes
@@ -13,7 +13,11 @@ import numpy as np
 from normbench.oracle import Expected, as_rows, expect
 from normops.ops import Array, Op
 
-GRADES = ("tight", "stable", "wrong")
+GRADES = ("tight", "stable", "coarse", "wrong")
+_FEW_UNITS = 100
+"""A larger error that is still `stable` gets a reason."""
+_ABSURD_UNITS = 1e17
+"""No result of the right size is this far off, even in float64."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,12 @@ class Element:
     expected: float
 
     def __str__(self) -> str:
-        place = ", ".join(map(str, self.index))
+        return f"{self.output}[{', '.join(map(str, self.index))}] is {self.values}"
+
+    @property
+    def values(self) -> str:
         digits = 17 if f"{self.got:.9g}" == f"{self.expected:.9g}" else 9
-        values = f"{self.got:.{digits}g}, expected {self.expected:.{digits}g}"
-        return f"{self.output}[{place}] is {values}"
+        return f"{self.got:.{digits}g}, expected {self.expected:.{digits}g}"
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,25 @@ class Verdict:
     """What is wrong with the number, shape or dtype of the results."""
     severity: float = field(default=0.0, repr=False)
     """Orders verdicts of one grade: the worst element's error over the bound that it broke."""
+    reason: str = ""
+    """Why it has this grade, where the units do not tell. docs/results.md lists the words."""
+    relative_error: float | None = None
+    """Where it tells more than the units: the norm of the error over that of the result."""
+    nan_rows: bool = False
+    """Whether it gave a whole row of NaN for an infinity, where the oracle has numbers too."""
 
     @property
     def rank(self) -> tuple[int, float]:
         return GRADES.index(self.grade), self.severity
 
 
+def percent_text(fraction: float) -> str:
+    return f"{100 * fraction:.2g}%" if fraction < 0.995 else ">99%"
+
+
 def worse(a: Verdict, b: Verdict) -> Verdict:
-    return replace(b if b.rank > a.rank else a, units=max(a.units, b.units))
+    chosen = b if b.rank > a.rank else a
+    return replace(chosen, units=max(a.units, b.units), nan_rows=a.nan_rows or b.nan_rows)
 
 
 def judge(op: Op, operands: Mapping[str, Array], eps: float, results: Sequence[Array]) -> Verdict:
@@ -55,7 +72,11 @@ def judge(op: Op, operands: Mapping[str, Array], eps: float, results: Sequence[A
     return judge_all(op, operands, eps, {"": results})[0][""]
 
 
-@np.errstate(all="ignore")
+def judge_first(op: Op, operands: Mapping[str, Array], eps: float, result: Array) -> Verdict:
+    """The grade of y or dx alone. Unlike the sums over rows, they can be graded on a few rows."""
+    return _by_best_convention(op, operands, eps, {"": {op.outputs[0]: result}}, False)[0][""]
+
+
 def judge_all(
     op: Op,
     operands: Mapping[str, Array],
@@ -64,25 +85,48 @@ def judge_all(
     pairwise: bool = False,
 ) -> tuple[dict[str, Verdict], dict[tuple[str, str], float]]:
     """Each entry's verdict from one pass of the oracle, and how many units each two are apart."""
-    verdicts, outputs = {}, {}
+    malformed, outputs = {}, {}
     for name, results in entries.items():
-        if reason := _malformed(op, operands, results):
-            verdicts[name] = Verdict("wrong", math.inf, None, reason, math.inf)
+        if fault := _malformed(op, operands, results):
+            malformed[name] = Verdict("wrong", math.inf, None, fault, math.inf, "malformed")
         else:
-            verdicts[name] = Verdict()
-            outputs[name] = {
-                output: (as_rows(result), result.shape)
-                for output, result in zip(op.outputs, results, strict=True)
-            }
+            outputs[name] = dict(zip(op.outputs, results, strict=True))
+    verdicts, apart = _by_best_convention(op, operands, eps, outputs, pairwise)
+    return {name: malformed.get(name) or verdicts[name] for name in entries}, apart
+
+
+@np.errstate(all="ignore")
+def _by_best_convention(
+    op: Op,
+    operands: Mapping[str, Array],
+    eps: float,
+    outputs: Mapping[str, Mapping[str, Array]],
+    pairwise: bool,
+) -> tuple[dict[str, Verdict], dict[tuple[str, str], float]]:
+    """A fused forward may normalise the sum as it returns it, or as it was before rounding."""
+    verdicts, apart = _compare(expect(op, operands, eps), outputs, pairwise)
+    doubtful = {name: outputs[name] for name, found in verdicts.items() if found.grade != "tight"}
+    if doubtful and "residual" in operands:
+        unrounded, _ = _compare(expect(op, operands, eps, round_sum=False), doubtful, False)
+        for name, other in unrounded.items():
+            if other.grade != "wrong" and other.rank < verdicts[name].rank:
+                verdicts[name] = other
+    return verdicts, apart
+
+
+def _compare(
+    answers: Iterable[Expected], outputs: Mapping[str, Mapping[str, Array]], pairwise: bool
+) -> tuple[dict[str, Verdict], dict[tuple[str, str], float]]:
+    verdicts = dict.fromkeys(outputs, Verdict())
     apart = dict.fromkeys(itertools.combinations(outputs, 2) if pairwise else (), 0.0)
-    for expected in expect(op, operands, eps) if outputs else ():
+    rows = {(name, key): as_rows(a) for name, own in outputs.items() for key, a in own.items()}
+    for expected in answers if outputs else ():
         values = {}
-        for name, results_by_output in outputs.items():
-            rows, shape = results_by_output[expected.output]
-            values[name] = rows[expected.rows].astype(np.float64)
-            verdicts[name] = worse(
-                verdicts[name], _grade(values[name], expected, rows.dtype, shape)
-            )
+        for name, own in outputs.items():
+            if (result := own.get(expected.output)) is not None:
+                values[name] = rows[name, expected.output][expected.place].astype(np.float64)
+                found = _grade(values[name], expected, result.dtype, result.shape)
+                verdicts[name] = worse(verdicts[name], found)
         for a, b in apart:
             gaps = np.abs(values[a] - values[b]) / expected.unit
             apart[a, b] = float(np.fmax.reduce(gaps, axis=None, initial=apart[a, b]))
@@ -109,21 +153,53 @@ def _malformed(op: Op, operands: Mapping[str, Array], results: Sequence[Array]) 
 def _grade(got: Array, expected: Expected, dtype: Array, shape: tuple[int, ...]) -> Verdict:
     if not got.size:
         return Verdict()
-    error = got - expected.value
+    error, nan_rows = got - expected.value, False
     error = np.abs(error if expected.remainder is None else error - expected.remainder)
     if not (error.max() < math.inf and np.abs(expected.value).max() <= ml_dtypes.finfo(dtype).max):
         error = _special_errors(got, expected.value, error, dtype)
+        excused = expected.may_be_nan & np.isnan(got).all(1, keepdims=True) & (error > 0)
+        error, nan_rows = np.where(excused, 0, error), bool(excused.any())
     grade, excess = "tight", _over(error, expected.tight)
-    if excess.max() > 1:
-        beyond = np.where(excess > 1, _over(error, expected.stable), 0)
-        grade, excess = ("wrong", beyond) if beyond.max() > 1 else ("stable", excess)
+    for lower, bound in [("stable", expected.stable), ("coarse", expected.coarse), ("wrong", None)]:
+        if excess.max() <= 1:
+            break
+        grade, broken = lower, excess
+        if bound is not None:
+            excess = np.where(excess > 1, _over(error, bound), 0)
+    excess = excess if grade == "tight" else broken
     at = int(excess.argmax())
-    index = np.unravel_index(expected.rows.start * got.shape[1] + at, shape)
+    row, column = divmod(at, got.shape[1])
+    flat = (expected.rows.start + row) * shape[-1] + expected.first_column + column
+    index = np.unravel_index(flat, shape)
     worst = Element(
         expected.output, tuple(map(int, index)), float(got.flat[at]), float(expected.value.flat[at])
     )
     units = float(_over(error, expected.unit).max())
-    return Verdict(grade, units, worst, severity=float(excess.flat[at]))
+    found = Verdict(grade, units, worst, severity=float(excess.flat[at]), nan_rows=nan_rows)
+    return found if grade == "tight" else _explained(found, worst, error, expected, dtype)
+
+
+def _explained(
+    found: Verdict, worst: Element, error: Array, expected: Expected, dtype: Array
+) -> Verdict:
+    """The verdict, with the reason for its grade wherever the units would mislead."""
+    # Where the exact value is about zero, so is the unit, and any error is a great many.
+    near_zero = "near-zero" if found.units * float(ml_dtypes.finfo(dtype).eps) > 1 else ""
+    if found.grade == "wrong":
+        if not math.isfinite(worst.got - worst.expected):
+            return replace(found, reason="non-finite")
+        if worst.output == "sum":
+            return replace(found, reason="sum")
+        return replace(found, reason=near_zero if found.units > _ABSURD_UNITS else "")
+    finite = np.where(np.isfinite(expected.value), expected.value, 0)
+    relative = float(np.linalg.norm(error) / np.linalg.norm(finite))
+    if found.grade == "coarse":
+        return replace(found, reason="16-bit", relative_error=relative, severity=relative)
+    if (error > np.fmax(expected.tight, expected.stable - expected.drift)).any():
+        return replace(found, reason=near_zero or "mean")
+    if found.units > _FEW_UNITS:
+        return replace(found, reason="sums", relative_error=relative)
+    return found
 
 
 def _over(error: Array, bound: Array) -> Array:

@@ -31,7 +31,8 @@ class Job:
     """What every host is told at the start."""
 
     settings: Settings
-    given: Activations | None = None
+    given: Mapping[str, Activations] = field(default_factory=dict)
+    """The `--input` files, by their names in results."""
     in_process: bool = False
     everything: bool = False
     """Whether to look at the backends that are not run by default, too."""
@@ -60,6 +61,8 @@ class Task:
     baselines: tuple[str, ...]
     barred: Mapping[str, Entry]
     """The backends that failed the documented examples."""
+    biased: Mapping[str, tuple[float, str]]
+    """Those in which the checks found a rounding bias, with its size and description."""
 
 
 class Host:
@@ -151,11 +154,13 @@ class Host:
             facts = survey.machine if workload.device == "cpu" else survey.machine["gpu"]
             cache = facts.get("cache_bytes", survey.machine["cache_bytes"])
             method = Method(workload.device, workload.mode, settings.seed, cache)
-            race = Race(self.crew.workers([*runners, COPY], workload.threads), workload, method)
-            entries |= race.run(
-                workload.calls(settings.seed, self.job.given), task.baselines, settings
-            )
+            workers = self.crew.workers([*runners, COPY], workload.threads, timed=True)
+            race = Race(workers, workload, method)
+            calls = workload.calls(settings.seed, self.job.given.get(workload.input))
+            entries |= race.run(calls, task.baselines, settings)
             copy = entries.pop(COPY)
+        for label, (steps, detail) in task.biased.items():
+            entries[label] = entries[label].biased(steps, detail)
         return Measurement(survey.name, workload, task.baselines, entries, copy.seconds)
 
     def _excuse(self, label: str, workload: Workload) -> Entry | None:

@@ -69,6 +69,19 @@ def dense_steps(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(max(1, n) for n in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def steps_like(placed: Placed, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Strides for another shape of the same rank, with the same order of axes, gaps and signs."""
+    sizes, steps = placed.layout.shape, placed.steps
+    inner_first = sorted(range(len(shape)), key=lambda a: (abs(steps[a]), sizes[a] > 1, -a))
+    found, old_span, new_span = [0] * len(shape), 1, 1
+    for axis in inner_first:
+        if step := abs(steps[axis]):  # A broadcast axis stays broadcast.
+            new_step = new_span + (step - old_span)
+            found[axis] = new_step if steps[axis] > 0 else -new_step
+            old_span, new_span = step * max(1, sizes[axis]), new_step * max(1, shape[axis])
+    return tuple(found)
+
+
 @dataclass(frozen=True, eq=False)
 class Inputs:
     operation: tuple[str, str]

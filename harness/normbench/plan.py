@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from normbench import corpus
 from normbench.activations import Activations
 from normbench.checking import Syllabus
+from normbench.checking.coverage import Named
 from normbench.config import MODES, Axes, Settings
 from normbench.errors import UsageError
 from normbench.host import Survey, Task
-from normbench.records import FAILED, Finding
+from normbench.records import FAILED, Finding, Row
 from normbench.timing.measurement import Entry
 from normbench.worker.crew import labelled
 from normbench.workloads import Workload, passes
 from normops.dtypes import DTYPES
+from normops.ops import DIRECTIONS
 
 _PREFERRED_BASELINES = ("torch", "numpy")
 
@@ -43,9 +46,9 @@ def require(named: Sequence[str], settings: Settings, surveys: Sequence[Survey])
 
 
 def blocks(
-    settings: Settings, surveys: Sequence[Survey], given: Activations | None, timing: bool
+    settings: Settings, surveys: Sequence[Survey], given: Mapping[str, Activations], timing: bool
 ) -> list[Axes]:
-    """The settings' blocks, with every axis but `modes` filled."""
+    """The settings' blocks, with every axis but `modes` filled. Each file has its own."""
     named = [d for s in surveys for d in s.described.values()] if settings.backends else []
 
     def usual(default: str, declared: Sequence[Sequence[str]]) -> tuple[str, ...]:
@@ -54,9 +57,11 @@ def blocks(
         return tuple(dict.fromkeys(found or [default]))
 
     picky = [d for d in named if not d.tight] or named  # The project's own take everything.
+    # The author of a function on tensors is the author of its backward too.
+    with_backward = not timing and any(d.backward_by_autograd for d in named)
     defaults = Axes(
         ops=usual("layer_norm", [d.ops for d in picky]),
-        directions=usual("forward", [d.directions for d in picky]),
+        directions=DIRECTIONS if with_backward else usual("forward", [d.directions for d in picky]),
         dtypes=usual("float32", [d.dtypes for d in picky]) if timing else tuple(DTYPES),
         layouts=("contiguous",),
         inputs=("normal",),
@@ -65,44 +70,57 @@ def blocks(
     )
     if not given:
         return [block.over(defaults) for block in settings.blocks]
-    x, fixed = given.arrays["x"], {}
+    return [b for file in given.values() for b in _blocks_of(file, settings, defaults, timing)]
+
+
+def _blocks_of(file: Activations, settings: Settings, defaults: Axes, timing: bool) -> list[Axes]:
+    x, fixed = file.arrays["x"], {}
     defaults = defaults.model_copy(update={"dtypes": (x.dtype.name,)})
-    if given.replay:
-        name, direction = given.replay.steps[0].operation
+    if file.replay:
+        name, direction = file.replay.steps[0].operation
         defaults = defaults.model_copy(update={"ops": (name,), "directions": (direction,)})
         fixed = {} if timing else {n: getattr(defaults, n) for n in ("ops", "directions", "dtypes")}
     if timing and not x.size:
-        raise UsageError(f"{given.name} holds no values to time")
-    own = {"shapes": {"": x.shape}, "inputs": (given.name,), **fixed}
+        raise UsageError(f"{file.name} holds no values to time")
+    own = {"shapes": {"": x.shape}, "inputs": (file.name,), **fixed}
     filled = [block.over(defaults).model_copy(update=own) for block in settings.blocks]
     for dtype in {dtype for block in filled for dtype in block.dtypes}:
-        given.require_fit(dtype)
+        file.require_fit(dtype)
     return filled
 
 
-def syllabus(
-    settings: Settings, filled: Sequence[Axes], given: Activations | None, timing: bool
-) -> Syllabus:
+def _subjects(filled: Iterable[Axes]) -> list[tuple[str, str, str, str]]:
     subjects = [
         (device, op, direction, dtype)
         for b in filled
         for device, op, way, dtype in itertools.product(b.devices, b.ops, b.directions, b.dtypes)
         for direction in passes(way)
     ]
-    if timing:
-        kinds = corpus.select(("examples", *settings.kinds))
-    elif given:
-        kinds = [given.kind]
-    else:
-        kinds = corpus.select(settings.kinds)
-    properties = not timing and not given
+    return list(dict.fromkeys(subjects))
+
+
+def before_timing(settings: Settings, filled: Sequence[Axes]) -> Syllabus:
+    """What `run` checks."""
+    kinds = corpus.select(("examples", *settings.kinds))
+    return Syllabus(_subjects(filled), kinds, settings.eps, settings.seed, settings.strict)
+
+
+def syllabus(
+    settings: Settings, filled: Sequence[Axes], given: Mapping[str, Activations], named: Named
+) -> Syllabus:
+    """What `check` checks."""
+    files = [
+        file.kind({s[1:] for s in _subjects(b for b in filled if name in b.inputs)}, len(given) > 1)
+        for name, file in given.items()
+    ]
     return Syllabus(
-        list(dict.fromkeys(subjects)),
-        kinds,
+        _subjects(filled),
+        files or corpus.select(settings.kinds),
         settings.eps,
         settings.seed,
         settings.strict,
-        properties,
+        properties=not given,
+        named=replace(named, files=[kind.name for kind in files]),
     )
 
 
@@ -113,10 +131,22 @@ def tasks(
     findings: Sequence[Finding],
 ) -> list[Task]:
     examples = [f for f in findings if f.kind == "examples" and f.status in (*FAILED, "skipped")]
+    biased = [f for f in findings if f.reason == "bias"]
     return [
-        Task(workload, _baselines(settings, surveys, workload), _barred(examples, workload))
+        Task(
+            workload,
+            _baselines(settings, surveys, workload),
+            _barred(examples, workload),
+            {f.backend: (f.bias, f.detail) for f in biased if f.bias and bears_on(f, workload)},
+        )
         for workload in workloads
     ]
+
+
+def bears_on(f: Finding, case: Workload | Row) -> bool:
+    """Whether a finding is about the kernel that a case times."""
+    alike = (f.device, f.op, f.dtype) == (case.device, case.op, case.dtype)
+    return alike and f.direction in passes(case.direction)
 
 
 def _baselines(
@@ -137,9 +167,8 @@ def _baselines(
 def _barred(examples: Sequence[Finding], workload: Workload) -> dict[str, Entry]:
     barred = {}
     for f in examples:
-        case = workload.device, workload.op, workload.dtype
-        if (f.device, f.op, f.dtype) == case and f.direction in passes(workload.direction):
+        if bears_on(f, workload):
             cause = f if f.status in FAILED else next(e for e in examples if e.backend == f.backend)
             detail = f"on the documented examples, {cause.detail}"
-            barred[f.backend] = Entry(cause.status, detail, f.grade, f.error_units)
+            barred[f.backend] = Entry(cause.status, detail, f.grade, f.error_units, reason=f.reason)
     return barred

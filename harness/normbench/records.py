@@ -6,6 +6,12 @@ from dataclasses import dataclass, field
 
 FAILED = ("wrong", "crashed", "timeout")
 STATUSES = ("ok", *FAILED, "unsupported", "unavailable", "out_of_memory")
+INCOMPLETE = "incomplete"
+"""The status of a check that was due, and had no case."""
+ASKED = "asked"
+"""In place of a kind, for an operation, direction or device that was named and had no case."""
+ROUNDED_SUM, UNROUNDED_SUM, NAN_ROWS = "rounded-sum", "unrounded-sum", "nan-rows"
+"""The conventions in which honest kernels differ."""
 KEY = (
     *("host", "backend", "op", "direction", "shape", "dtype", "layout", "input"),
     *("eps", "device", "mode", "threads"),
@@ -50,6 +56,9 @@ class Row:
     noise: float | None = None
     name: str = ""
     detail: str = ""
+    reason: str = ""
+    relative_error: float | None = None
+    bias: float | None = None
 
     @property
     def case(self) -> tuple[object, ...]:
@@ -75,7 +84,7 @@ class Finding(Subject):
     kind: str
     tier: str
     status: str
-    """One of STATUSES, or "skipped" once a backend has hung or died too often."""
+    """One of STATUSES, INCOMPLETE, or "skipped" once a backend has hung or died too often."""
     grade: str = ""
     error_units: float | None = None
     cases: int = 0
@@ -89,6 +98,15 @@ class Finding(Subject):
     """A file in the run's folder."""
     reproducer_shape: str = ""
     replay: str = ""
+    reason: str = ""
+    """Why it has its grade, where the units do not tell."""
+    relative_error: float | None = None
+    bias: float | None = None
+    """Of this operation and dtype, on random values: 0 if there is none, None if not measured."""
+    declined: int = 0
+    """How many cases the backend did not take, in any form."""
+    conventions: str = ""
+    """Those that it follows where honest kernels differ, with spaces between."""
 
 
 @dataclass(frozen=True)

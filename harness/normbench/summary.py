@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from normbench.grading import GRADES
-from normbench.records import FAILED, Finding, Row, Subject
+from normbench.records import FAILED, INCOMPLETE, Finding, Row, Subject
 
 NOISY = 0.10
 """A row is flagged if its rounds leave the ratio this uncertain."""
@@ -53,20 +53,22 @@ class Standing:
     """One backend over some cases."""
 
     timed: int
-    wins: int
-    ties: int
     speedup: float | None
     """The geometric mean."""
     lowest: float | None
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Standing:
-        gains, places = [r.speedup for r in rows if r.speedup], [row.place for row in rows]
+        gains = [row.speedup for row in rows if row.speedup]
         mean = statistics.geometric_mean(gains) if gains else None
         timed = sum(row.status == "ok" for row in rows)
-        return cls(
-            timed, places.count("fastest"), places.count("tie"), mean, min(gains, default=None)
-        )
+        return cls(timed, mean, min(gains, default=None))
+
+
+def contested(rows: Sequence[Row]) -> list[Row]:
+    """The timed rows of the cases that had several runners. Nobody wins a case alone."""
+    cases = grouped((row for row in rows if row.status == "ok"), lambda row: row.case)
+    return [row for runners in cases.values() if len(runners) > 1 for row in runners]
 
 
 def baseline_text(rows: Sequence[Row]) -> str:
@@ -76,47 +78,53 @@ def baseline_text(rows: Sequence[Row]) -> str:
 
 def verdicts(rows: Sequence[Row]) -> list[str]:
     """A sentence on the fastest backend under each of the conditions."""
-    sentences = []
-    for how, group in grouped(rows, conditions).items():
-        standings = {n: Standing.of(own) for n, own in grouped(group, lambda r: r.backend).items()}
-        name = max(
-            standings,
-            key=lambda n: (standings[n].wins + standings[n].ties, standings[n].speedup or 0),
-        )
-        best, cases = standings[name], len({row.case for row in group if row.status == "ok"})
-        if not cases:
-            continue
-        place = "is fastest" if best.wins else "ties for fastest"
-        text = f"{name} {place} in {best.wins or best.ties} of {counted(cases, 'case')}"
-        text += f" and tied in {best.ties}" * bool(best.wins and best.ties)
-        if sum(standing.timed > 0 for standing in standings.values()) == 1:
-            text = f"only {name} was timed"
-        elif best.speedup and baseline_text(group) != name:
-            text += f": {best.speedup:.2f}x {baseline_text(group)} by geometric mean"
-        sentences.append(f"On {how}, {text}.")
-    return sentences
+    timed = grouped((row for row in rows if row.status == "ok"), conditions)
+    return [f"On {how}, {_winner(group)}." for how, group in timed.items()]
+
+
+def _winner(timed: Sequence[Row]) -> str:
+    raced = contested(timed)
+    if not raced:
+        names = list(grouped(timed, lambda row: row.backend))
+        return f"only {names[0]} was timed" if len(names) == 1 else "no case had two runners"
+    by_backend = grouped(raced, lambda row: row.backend)
+    name, own = max(
+        by_backend.items(),
+        key=lambda item: (
+            sum(bool(row.place) for row in item[1]),
+            Standing.of(item[1]).speedup or 0,
+        ),
+    )
+    wins, ties = map([row.place for row in own].count, ("fastest", "tie"))
+    cases, alone = len({row.case for row in raced}), len(timed) - len(raced)
+    text = f"{name} {'is fastest' if wins else 'ties for fastest'} in {wins or ties}"
+    text += f" of {counted(cases, 'case')}" + f" and tied in {ties}" * bool(wins and ties)
+    if (speedup := Standing.of(own).speedup) and baseline_text(raced) != name:
+        text += f": {speedup:.2f}x {baseline_text(raced)} by geometric mean"
+    return text + f"; {counted(alone, 'more case')} had one runner" * bool(alone)
 
 
 def worst(findings: Sequence[Finding]) -> Finding:
     """The one that a cell of the check matrix shows."""
 
-    def rank(finding: Finding) -> tuple[bool, int, float]:
-        grade = GRADES.index(finding.grade) if finding.grade else -1
-        return finding.status in FAILED, grade, finding.error_units or 0.0
+    def rank(f: Finding) -> tuple[bool, bool, int, float, float]:
+        grade = GRADES.index(f.grade) if f.grade else -1
+        errors = f.relative_error or 0.0, f.error_units or 0.0
+        return f.status in FAILED, f.status == INCOMPLETE, grade, *errors
 
     return max(findings, key=rank)
 
 
-def check_verdict(findings: Sequence[Finding]) -> str:
-    """On one backend's findings."""
-    cases = sum(finding.cases for finding in findings)
-    failing = list(dict.fromkeys(f.kind for f in findings if f.fails))
-    excused = list(dict.fromkeys(f.kind for f in findings if f.cause and not f.fails))
-    if failing:
-        return f"FAILS on {', '.join(failing)}"
-    if not cases:
-        return f"no case was checked: {findings[0].detail}"
-    if excused:
-        return f"passes the core kinds; wrong on the extreme {', '.join(excused)}"
-    tight = all(finding.grade == "tight" for finding in findings if finding.grade)
-    return f"{'tight' if tight else 'tight or stable'} on {cases:,} case{'s' * (cases > 1)}"
+def ran(finding: Finding) -> bool:
+    """Whether the backend was called on any case of it."""
+    return bool(finding.cases) or finding.status in FAILED
+
+
+def by_operation(findings: Sequence[Finding]) -> dict[str, list[Finding]]:
+    """The findings of each operation and direction in which something ran: one matrix each."""
+    groups = grouped((f for f in findings if f.op), lambda f: f"{f.op} {f.direction}")
+    return {name: own for name, own in groups.items() if any(map(ran, own))}
+
+
+def dtypes_that_ran(findings: Sequence[Finding]) -> str:
+    return ", ".join(dict.fromkeys(finding.dtype for finding in findings if ran(finding)))

@@ -9,9 +9,11 @@ from dataclasses import replace
 
 from normbench import corpus
 from normbench.checking import Examiner, Syllabus, headlines
+from normbench.checking.coverage import Named
 from normbench.config import validated
-from normbench.records import Checks
-from normbench.show.failures import failure_parts, verdict_text
+from normbench.records import INCOMPLETE, Checks
+from normbench.show.failures import failure_parts
+from normbench.show.verdicts import verdict_text
 from normbench.worker.messages import Failure
 from normbench.worker.process import Worker
 from normops.registry import Source
@@ -37,8 +39,9 @@ def assert_correct(
     Args:
         backend: A function, a Backend, a registered name or "path.py:name".
         ops: By default all that the backend declares; likewise directions, dtypes and devices.
+            A function on torch tensors has a backward if autograd gives it one.
         kinds: Kinds of check, "core" or "extreme". By default all.
-        strict: Fail on extreme kinds too.
+        strict: Fail on extreme kinds and on the grade `coarse` too.
         tight: Require the grade `tight` on every kind.
     """
     __tracebackhide__ = True
@@ -70,16 +73,21 @@ def assert_correct(
     )
     name = backend if isinstance(backend, str) else getattr(backend, "name", None)
     name = name or getattr(backend, "__name__", "backend")
-    syllabus = Syllabus(list(subjects), corpus.select(asked.kinds), eps, seed, strict)
-    described = {str(name): replace(found, tight=tight or found.tight)}
+    name = str(name)
+    kinds_chosen, named = corpus.select(asked.kinds), Named.among(given, [name])
+    syllabus = Syllabus(list(subjects), kinds_chosen, eps, seed, strict, named=named)
+    described = {name: replace(found, tight=tight or found.tight)}
     with warnings.catch_warnings(action="ignore"):  # NaN is a result here, even under -W error.
-        checks = Examiner({str(name): worker}, described, syllabus, reproduce=False).run()
-    if failures := [finding for finding in checks.findings if finding.fails]:
+        checks = Examiner({name: worker}, described, syllabus, reproduce=False).run()
+    findings = checks.findings
+    if failures := [finding for finding in findings if finding.fails]:
         lines = [f"{name} {verdict_text(failures)}"]
         for heading, parts in (failure_parts(f, failures) for f in headlines(failures)):
             lines += [heading, *(f"  {label}: {text}" for label, text in parts.items())]
-        raise AssertionError("\n".join(lines))
-    if not any(finding.cases for finding in checks.findings):
-        reasons = [*found.devices.values(), *(finding.detail for finding in checks.findings)]
-        raise AssertionError(f"no case was checked: {next(filter(None, reasons), 'none applies')}")
+        raise AssertionError("\n".join(lines)) from next(iter(worker.errors.values()), None)
+    if not findings:
+        reason = next(filter(None, found.devices.values()), "none applies")
+        raise AssertionError(f"{name} is incomplete: no case was checked: {reason}")
+    if any(f.status == INCOMPLETE for f in findings) or not any(f.cases for f in findings):
+        raise AssertionError(f"{name} is {verdict_text(findings)}")
     return checks

@@ -13,6 +13,7 @@ from planted import FAULTS
 
 import normops
 from normbench import corpus
+from normbench.checking.causes import BY_SYMPTOM, CAUSES
 
 
 def each(faults):
@@ -29,7 +30,9 @@ def test_the_fault_is_caught_on_its_kind(fault):
     findings = examine(fault.backend, [fault.kind], fault.dtypes).findings
     assert [f.dtype for f in findings if f.status in ("wrong", "crashed")] == list(fault.dtypes)
     for finding in findings:
-        assert (fault.cause or corpus.KINDS[fault.kind].hint) in finding.cause
+        usual = [c.text.split("} ")[-1] for c in CAUSES if fault.kind in c.kinds]
+        fitting = [fault.cause] if fault.cause else [*usual, BY_SYMPTOM.get(fault.kind, "none")]
+        assert any(text in finding.cause for text in fitting), finding
         assert finding.fails == corpus.KINDS[fault.kind].core
 
 

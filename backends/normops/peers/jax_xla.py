@@ -23,6 +23,7 @@ _OPTIONS = {"xla_allow_excess_precision": False}
 
 class JaxBackend(Wrapper):
     requires: Mapping[str, str] = dict.fromkeys(("jax", "jaxlib"), "pip install 'normbench[peers]'")
+    waits = True
     by_default = False
 
     def set_threads(self, count: int) -> None:

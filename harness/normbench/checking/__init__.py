@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 
 from normbench import corpus, reproducers
-from normbench.checking import properties, shrinking
+from normbench.checking import coverage, shrinking
+from normbench.checking.coverage import Named
 from normbench.checking.diagnosis import likely_cause
+from normbench.checking.runner import Runner
 from normbench.checking.trial import Trial, attempt
 from normbench.corpus import Case, Kind
 from normbench.corpus.kinds import Maker
 from normbench.inputs import shape_text
-from normbench.records import FAILED, Checks, Difference, Finding, Property, Subject
-from normbench.worker.messages import Description, Failure
+from normbench.records import (
+    FAILED,
+    INCOMPLETE,
+    NAN_ROWS,
+    Checks,
+    Difference,
+    Finding,
+    Property,
+    Subject,
+)
+from normbench.worker.messages import Description
 from normbench.worker.process import Worker
 from normops.ops import OPS, Op
 
@@ -25,6 +35,12 @@ _PATIENCE = 6
 _SHRINK_ATTEMPTS = 60
 _SHRINK_ELEMENTS = 10**7
 """A large case gets fewer attempts: as many as fit in this."""
+_CAUSES = {
+    "16-bit": "It passes only by the allowance for a backward that holds its sums over rows, or "
+    "its saved mean, in 16 bits. Hold them in float32.",
+    "bias": "Its errors lean one way, as when a conversion truncates. Round to nearest.",
+}
+"""Of a grade that is too low without being wrong, by its reason."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,7 @@ class Syllabus:
     seed: int = 0
     strict: bool = False
     properties: bool = False
+    named: Named = field(default_factory=Named)
 
     def __len__(self) -> int:
         return len(self.subjects) * len(self.kinds)
@@ -49,11 +66,22 @@ class _Tally:
 
     worst: tuple[Case, Trial] | None = None
     graded: int = 0
+    declined: int = 0
     units: float = 0.0
+    reason: str = ""
+    """For those units, if they are of a wrong result."""
+    nan_rows: bool = False
+    missed: str = ""
+    """Why a case did not run, though the backend's declaration admits it."""
 
     def add(self, case: Case, trial: Trial) -> None:
         self.graded += bool(trial.grade)
-        self.units = max(self.units, trial.verdict.units)
+        if trial.verdict.units > self.units:
+            self.units, self.reason = trial.verdict.units, trial.reason * (trial.status == "wrong")
+        self.nan_rows |= trial.verdict.nan_rows
+        if trial.status not in ("ok", *FAILED):
+            self.declined += 1
+            self.missed = self.missed or ("" if trial.declared else trial.detail or trial.status)
         # The first failure stands: a kind's plainest cases come first.
         known = self.worst[1] if self.worst else None
         if known is None or (known.status not in FAILED and trial.rank > known.rank):
@@ -71,6 +99,7 @@ class Examiner:
     _deaths: Counter[str] = field(default_factory=Counter)
     _apart: dict[tuple[Subject, str], tuple[float, float]] = field(default_factory=dict)
     _failures: dict[Finding, tuple[Case, Trial]] = field(default_factory=dict)
+    _runners: dict[Subject, Runner] = field(default_factory=dict)
 
     def run(self, advance: Callable[[str], None] = lambda text: None) -> Checks:
         syllabus, findings = self.syllabus, list[Finding]()
@@ -78,13 +107,23 @@ class Examiner:
             advance(kind.name)
             findings += self._examine(kind, *subject)
         for finding in headlines(findings) if self.reproduce else ():
-            findings[findings.index(finding)] = self._with_reproducer(finding)
+            if finding in self._failures:
+                findings[findings.index(finding)] = self._with_reproducer(finding)
         sound = [f for f in findings if syllabus.properties and f.kind == "ordinary" and f.cases]
         differences = [
             Difference(**asdict(subject), other=other, ordinary_units=plain, core_units=core)
             for (subject, other), (plain, core) in self._apart.items()
         ]
+        findings = coverage.concluded(findings, self.described, syllabus.named)
         return Checks(findings, [p for f in sound for p in self._properties(f)], differences)
+
+    def _runner(self, of: Subject) -> Runner:
+        subject, syllabus = Subject(*astuple(of)[:5]), self.syllabus
+        if subject not in self._runners:
+            op = OPS[of.op, of.direction]
+            make = Maker("properties", op, of.dtype, syllabus.eps, syllabus.seed, of.device)
+            self._runners[subject] = Runner(self.workers[of.backend], make)
+        return self._runners[subject]
 
     def _examine(self, kind: Kind, device: str, *what: str) -> Iterable[Finding]:
         (name, direction, dtype), syllabus = what, self.syllabus
@@ -99,7 +138,10 @@ class Examiner:
                 break
             trials, apart = attempt(case, active, device, pairwise=kind.core)
             for label, trial in trials.items():
-                tallies[label].add(case, trial)
+                taken = case
+                if trial.status == "unsupported" and not kind.from_file:
+                    taken, trial = self._runner(Subject(label, device, *what)).refitted(case, trial)
+                tallies[label].add(taken, trial)
                 if trial.fatal and trial.status in FAILED:
                     self._deaths[label] += _PATIENCE // 2 if trial.status == "timeout" else 1
                     del active[label]
@@ -119,34 +161,65 @@ class Examiner:
             return "skipped", "it has hung or died too often"
         return None
 
+    def _least_grade(self, label: str) -> str:
+        if self.described[label].tight:
+            return "tight"
+        return "stable" if self.syllabus.strict else "coarse"
+
     def _concluded(self, base: Finding, tally: _Tally) -> Finding:
         assert tally.worst
-        (case, trial), tight = tally.worst, self.described[base.backend].tight
-        units = tally.units if trial.grade else None
-        finding = replace(base, status=trial.status, grade=trial.grade, error_units=units)
-        finding = replace(finding, cases=tally.graded, case=str(case), detail=trial.detail)
-        if not trial.falls_short(tight):
+        (case, trial), least = tally.worst, self._least_grade(base.backend)
+        finding = replace(
+            base,
+            status=trial.status,
+            grade=trial.grade,
+            error_units=tally.units if trial.grade else None,
+            cases=tally.graded,
+            case=str(case),
+            detail=trial.detail,
+            reason=trial.reason or tally.reason,
+            relative_error=trial.verdict.relative_error if trial.status == "ok" else None,
+            declined=tally.declined,
+        )
+        if trial.status not in ("ok", *FAILED):
+            due = tally.missed and (base.tier == "core" or base.kind in self.syllabus.named.kinds)
+            return replace(finding, status=INCOMPLETE, detail=tally.missed) if due else finding
+        if trial.status == "ok" and self._deaths[base.backend] < _PATIENCE:
+            conventions = f"{self._runner(base).sum_convention} {NAN_ROWS * tally.nan_rows}"
+            finding = replace(self._with_bias(finding), conventions=conventions.strip())
+        if not (trial.falls_short(least) or (least == "tight" and finding.reason == "bias")):
             return finding
-        cause = likely_cause(base.kind, trial)
-        if trial.status == "ok":
-            cause = f"It promises the grade tight, and is only stable. {cause}"
-        fails = base.tier == "core" or self.syllabus.strict or tight
-        finding = replace(finding, fails=fails, cause=cause)
-        self._failures[finding] = case, replace(trial, evidence=None)
+        if trial.status in FAILED:
+            cause = likely_cause(case, trial, self._runner(base).passes)
+        else:
+            promise = f"It must be tight, and is only {finding.grade}." * (least == "tight")
+            cause = f"{promise} {_CAUSES.get(finding.reason, '')}".strip()
+        finding = replace(finding, fails=base.tier == "core" or least != "coarse", cause=cause)
+        if finding.reason != "bias":  # No one case shows that.
+            self._failures[finding] = case, replace(trial, evidence=None)
         return finding
 
+    def _with_bias(self, finding: Finding) -> Finding:
+        """A bias is a property of the kernel, so no kind is tight with one."""
+        measured = self._runner(finding).biases
+        largest = max(filter(None, measured), key=lambda bias: bias.steps, default=None)
+        if largest is None:
+            return replace(finding, bias=0.0) if measured else finding
+        if finding.reason:
+            return replace(finding, bias=largest.steps)
+        finding = replace(finding, case="normal values", detail=str(largest))
+        return replace(finding, grade="stable", reason="bias", bias=largest.steps)
+
     def _with_reproducer(self, finding: Finding) -> Finding:
-        (case, trial), label = self._failures[finding], finding.backend
-        worker, tight = self.workers[label], self.described[label].tight
+        (case, trial), runner = self._failures[finding], self._runner(finding)
+        least = self._least_grade(finding.backend)
 
         def fails(candidate: Case, afresh: bool = False) -> bool:
             if afresh:
-                worker.stop()
-            again = attempt(candidate, {label: worker}, finding.device)[0][label]
-            return again.falls_short(tight) and (again.status, again.symptom) == (
-                trial.status,
-                trial.symptom,
-            )
+                runner.worker.stop()
+            again = runner.trial(candidate)
+            alike = (again.status, again.symptom) == (trial.status, trial.symptom)
+            return alike and again.falls_short(least)
 
         if trial.status != "timeout":
             affordable = max(4, _SHRINK_ELEMENTS // case.steps[0].operands["x"].buffer.size)
@@ -160,32 +233,35 @@ class Examiner:
             case = found
         path = reproducers.file_name(finding, len(self.files) + 1)
         self.files[path] = reproducers.dumps(case)
-        return replace(finding, reproducer=path, reproducer_shape=shape_text(case.steps[0].x.shape))
+        return replace(finding, reproducer=path, reproducer_shape=shape_text(case.shape))
 
     def _properties(self, f: Finding) -> Iterable[Property]:
-        op, syllabus = OPS[f.op, f.direction], self.syllabus
-        make = Maker("properties", op, f.dtype, syllabus.eps, syllabus.seed, f.device)
-        with contextlib.suppress(Failure):  # The kinds have told why.
-            if f.status == "ok" and self._deaths[f.backend] < _PATIENCE:
-                observed = properties.observe(self.workers[f.backend], make)
-                yield Property(f.backend, f.device, f.op, f.direction, f.dtype, *observed)
+        alive = f.status == "ok" and self._deaths[f.backend] < _PATIENCE
+        if alive and (observed := self._runner(f).bits()):
+            yield Property(f.backend, f.device, f.op, f.direction, f.dtype, *observed)
 
 
 def headlines(findings: Sequence[Finding]) -> list[Finding]:
     """One failure for each backend, operation and kind, in float32 if it fails there.
 
-    A backend that fails on ordinary input fails nearly every kind, for that one reason.
-    What does not fail the command is told once for all operations.
+    A backend that fails on ordinary input fails nearly every kind, for that one reason. So does
+    one with a bias or with 16-bit sums. What does not fail the command is told once for all
+    operations.
     """
     failures = [finding for finding in findings if finding.cause]
-    hopeless = {(*_who(f), f.dtype) for f in failures if f.kind == "ordinary"}
+    hopeless = {(*_who(f), f.dtype) for f in failures if f.kind == "ordinary" and f.status != "ok"}
     chosen: dict[tuple[str, ...], Finding] = {}
     for f in failures:
         if f.kind == "ordinary" or (*_who(f), f.dtype) not in hopeless:
-            key = (*_who(f), f.kind) if f.fails else (f.backend, f.device, f.kind)
-            if key not in chosen or f.dtype == "float32" != chosen[key].dtype:
+            fault = f.reason if f.reason in _CAUSES else f.kind
+            key = (*_who(f), fault) if f.fails else (f.backend, f.device, fault)
+            if key not in chosen or _prominence(f) > _prominence(chosen[key]):
                 chosen[key] = f
     return list(chosen.values())
+
+
+def _prominence(f: Finding) -> tuple[bool, bool, float]:
+    return f.dtype == "float32", f.kind == "ordinary", f.relative_error or 0.0
 
 
 def _who(f: Finding) -> tuple[str, ...]:

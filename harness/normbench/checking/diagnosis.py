@@ -1,145 +1,68 @@
-"""Names the likely cause of a failure, by trying the usual mistakes on the same input."""
+"""Names the likely cause of a failure, from the evidence alone.
+
+It tries the usual mistakes on the same input, and it runs the case again without the condition
+that a cause would blame. What neither bears out is not said.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
 
-import ml_dtypes
-import numpy as np
-
+from normbench.checking import mistakes
+from normbench.checking.causes import BY_SYMPTOM, CAUSES, Evidence
+from normbench.checking.experiments import Experiments
 from normbench.checking.trial import Trial
-from normbench.corpus import KINDS
-from normbench.grading import Element
-from normbench.inputs import Inputs
-from normbench.oracle import as_rows, rounded_sum
-from normops.dtypes import DTYPES, accumulator
-from normops.ops import Array
+from normbench.corpus import Case
+from normops.ops import PARAMETERS
 
-_MOST_ELEMENTS = 1 << 18
-_ABOUT_THE_FORMULA = ("examples", "ordinary", "eps", "parameters")
+_ABOUT_THE_FORMULA = ("examples", "ordinary")
+_ABOUT_RANGE = ("accumulator", "huge")
 
 
-def likely_cause(kind: str, trial: Trial) -> str:
+def likely_cause(case: Case, trial: Trial, passes: Callable[[Case], bool]) -> str:
+    """`passes` runs the same backend on another case."""
+    op, worst = case.steps[0].op, trial.verdict.worst
     if trial.status == "timeout":
         return "It hangs, or is slower than --timeout allows."
-    if trial.symptom in KINDS:
-        return KINDS[trial.symptom].hint
+    if trial.symptom in BY_SYMPTOM:
+        return BY_SYMPTOM[trial.symptom]
     if trial.symptom == "malformed":
-        return (
-            "Return new arrays of the kind you were given, with x's shape and dtype "
-            "(gamma's for dgamma and dbeta)."
-        )
-    if trial.status == "crashed" and kind in ("examples", "ordinary", "input"):
-        return "It fails before it returns a result. With --in-process a debugger can stop there."
-    seen, hint = "", KINDS[kind].hint if kind in KINDS else ""
-    if trial.evidence and (worst := trial.verdict.worst):
-        step, results = trial.evidence
-        seen = _recognise(step, results[step.op.outputs.index(worst.output)], worst)
-    if seen and hint and kind not in _ABOUT_THE_FORMULA:
-        return f"{seen} The usual cause on this kind: {hint}"
-    return seen or hint or "No usual mistake explains it. Run the full check."
+        but = f" (gamma's for {' and '.join(op.outputs[1:])})" * (op.direction == "backward")
+        return f"Return new arrays of the kind you were given, with x's shape and dtype{but}."
+    experiments = Experiments(case, worst, passes)
+    if not (trial.evidence and worst):
+        found = _usual(case, Evidence(op, crashed=True), experiments)
+        if not (found or trial.fatal):  # Each experiment may cost a new process.
+            found = experiments.summary()
+        return found or "It fails before it returns a result. --in-process shows more."
+    step, results = trial.evidence
+    result = results[op.outputs.index(worst.output)]
+    # A wrong formula is wrong on short, ordinary rows too, unless the mistake is in eps.
+    mistake = mistakes.recognise(step, result, worst)
+    if mistake and (
+        "eps" in mistake or not any(map(experiments.blames, ["values", "great-width"]))
+    ):
+        return mistake
+    statistic, overflow = mistakes.statistic_at_fault(step, result, worst)
+    observed = overflow or mistakes.observe(result, worst)
+    if (overflow and case.kind not in _ABOUT_RANGE) or (
+        observed and case.kind in _ABOUT_THE_FORMULA
+    ):
+        return observed
+    not_finite = not math.isfinite(worst.got - worst.expected)
+    seen = Evidence(op, False, worst.output, not_finite, statistic, bool(trial.first_wrong))
+    if not (usual := _usual(case, seen, experiments)):
+        observed = observed or f"The row's {statistic} is wrong." * bool(statistic)
+        usual = experiments.summary()
+    return f"{observed} {usual}".strip() or "None of the usual mistakes explains it."
 
 
-@np.errstate(all="ignore")
-def _recognise(step: Inputs, result: Array, worst: Element) -> str:
-    if worst.output == "sum":
-        return "The second result is not x + residual, rounded once to x's dtype."
-    if step.arrays["x"].size > _MOST_ELEMENTS:
-        return ""
-    got, miss = as_rows(result).astype(np.float64), abs(worst.got - worst.expected)
-    if not got.any():
-        return f"{worst.output} is all zeros."
-    if not np.isfinite(miss) or not _is_moderate(step.arrays["x"]):
-        return ""
-    mistakes = _mistakes(step) if worst.output == "y" else _gradient_mistakes(step, worst.output)
-    rounding = float(ml_dtypes.finfo(result.dtype).eps) / 2 * np.abs(got)
-    gaps = {cause: (np.abs(got - mistaken) - rounding).max() for cause, mistaken in mistakes}
-    if close := [cause for cause, gap in gaps.items() if gap <= miss / 10]:
-        return min(close, key=lambda cause: max(gaps[cause], miss / 1000))
-    for name in ("bfloat16", "float16", "float32") if len(np.unique(got)) > 4 else ():
-        if DTYPES[name].itemsize < result.itemsize and (got.astype(DTYPES[name]) == got).all():
-            return f"{worst.output} has the precision of {name}, not of {result.dtype}."
+def _usual(case: Case, seen: Evidence, experiments: Experiments) -> str:
+    """The first of the kind's usual causes that the evidence bears out."""
+    for cause in (cause for cause in CAUSES if case.kind in cause.kinds):
+        fits = cause.explains_a_crash if seen.crashed else cause.fits(seen)
+        if fits and (not cause.condition or experiments.blames(cause.condition)):
+            parameters = " or ".join(name for name in PARAMETERS if name in seen.op.inputs)
+            return cause.text.format(output=seen.output, parameters=parameters)
     return ""
-
-
-def _is_moderate(x: Array) -> bool:
-    """Whether the squares stay in range. If not, a right formula can look like a wrong one."""
-    limits = np.finfo(DTYPES[accumulator(x.dtype.name)])
-    square = np.square(x.astype(np.float64)).max(initial=0)
-    return bool(float(limits.smallest_normal) < square < float(limits.max) / x.shape[-1])
-
-
-def _moments(x: Array, centred: bool) -> tuple[Array, Array]:
-    deviation = x - centred * x.mean(1, keepdims=True)
-    return deviation, (deviation**2).mean(1, keepdims=True)
-
-
-def _gradient_mistakes(step: Inputs, output: str) -> Iterator[tuple[str, Array]]:
-    """What each of the usual wrong formulas gives for one gradient."""
-    arrays = {name: as_rows(array).astype(np.float64) for name, array in step.arrays.items()}
-    dy, centred, dresidual = arrays["dy"], step.op.centred, arrays.get("dresidual", 0)
-    deviation, variance = _moments(arrays["x"], centred)
-    rstd, g = 1 / np.sqrt(variance + step.eps), dy * arrays.get("gamma", 1)
-    xhat = deviation * rstd
-
-    def dx(g: Array, of_mean: bool = centred, of_variance: bool = True) -> Array:
-        inner = g - of_mean * g.mean(1, keepdims=True)
-        return rstd * (inner - of_variance * xhat * (g * xhat).mean(1, keepdims=True))
-
-    if output == "dx":
-        yield "dresidual is not added to dx.", dx(g)
-        yield "dresidual is added to dy. Add it to dx, last.", dx(g + dresidual)
-        for cause, mistaken in [
-            ("dy is not multiplied by gamma.", dx(dy)),
-            (
-                "The term mean(g) is missing." if centred else "RMSNorm has no term mean(g).",
-                dx(g, not centred),
-            ),
-            ("The term xhat * mean(g * xhat) is missing.", dx(g, of_variance=False)),
-            ("The mean and the variance are treated as constants.", g * rstd),
-            ("The factor rstd is missing.", dx(g) / rstd),
-        ]:
-            yield cause, mistaken + dresidual
-        return
-    factor = xhat if output == "dgamma" else 1
-    yield f"{output} is a mean over the rows. It must be their sum.", (dy * factor).mean(0)
-    yield f"{output} sums dy * gamma, where it needs dy.", (g * factor).sum(0)
-    yield "dgamma and dbeta are swapped.", (dy if output == "dgamma" else dy * xhat).sum(0)
-
-
-def _mistakes(step: Inputs) -> Iterator[tuple[str, Array]]:
-    """What each of the usual wrong formulas gives for y."""
-    arrays, op, eps = step.arrays, step.op, step.eps
-    source = rounded_sum(arrays["x"], arrays["residual"]) if op.fused else arrays["x"]
-    x = as_rows(source).astype(np.float64)
-    gamma, beta = (np.asarray(arrays.get(n, n == "gamma"), np.float64) for n in ("gamma", "beta"))
-    (deviation, variance), width = _moments(x, op.centred), x.shape[1]
-    xhat = deviation / np.sqrt(variance + eps)
-    yield "The result is x itself.", x
-    yield "gamma is not applied.", xhat + beta
-    yield "beta is not added.", gamma * xhat
-    yield "Neither gamma nor beta is applied.", xhat
-    yield "gamma and beta are swapped.", beta * xhat + gamma
-    yield "beta is added before gamma is applied.", gamma * (xhat + beta)
-    yield "gamma is taken as an offset from 1.", (1 + gamma) * xhat + beta
-    unbiased = variance * width / max(1, width - 1)
-    for cause, spread in [
-        ("The variance is divided by d - 1. Divide by d.", np.sqrt(unbiased + eps)),
-        ("eps is ignored, or rounds to zero.", np.sqrt(variance)),
-        ("eps is added outside the square root. Add it to the variance.", np.sqrt(variance) + eps),
-        (
-            "The standard deviation uses d - 1, and eps is outside the root.",
-            np.sqrt(unbiased) + eps,
-        ),
-        *((f"eps is fixed at {e:g}.", np.sqrt(variance + e)) for e in (1e-5, 1e-6, 1e-8, 1e-12)),
-        ("eps is a floor for the variance. Add it instead.", np.sqrt(np.maximum(variance, eps))),
-        ("The square root is missing.", variance + eps),
-    ]:
-        yield cause, gamma * deviation / spread + beta
-    other, square = _moments(x, not op.centred)
-    cause = (
-        "The mean is not subtracted." if op.centred else "The mean is subtracted. RMSNorm keeps it."
-    )
-    yield cause, gamma * other / np.sqrt(square + eps) + beta
-    whole = (x - x.mean()) / np.sqrt(x.var() + eps)
-    yield "The statistics are those of the whole array, not of each row.", gamma * whole + beta

@@ -1,20 +1,58 @@
-"""Properties that are reported, not required: the same bits again, and in any batch."""
+"""Properties of a kernel as a whole: how it rounds, and whether its bits are always the same."""
 
 from __future__ import annotations
 
-from normbench.corpus.kinds import Maker
+from collections.abc import Iterator
+
+import numpy as np
+
+from normbench.corpus.kinds import VECTOR_WIDTH, Case, Maker
+from normbench.inputs import Inputs
+from normbench.oracle import as_rows, expect
+from normbench.records import ROUNDED_SUM, UNROUNDED_SUM
+from normbench.worker.messages import Results
 from normbench.worker.process import Worker
 from normbench.worker.stage import all_same
 
 _ROWS, _WIDTH = 300, 1000
+_CLEARLY = 0.85
 _BATCHES = [slice(0, 1), slice(1, 8), slice(8, 71), slice(71, _ROWS)]
 
 
-def observe(worker: Worker, make: Maker) -> tuple[bool, bool]:
+def bias_cases(make: Maker) -> Iterator[Case]:
+    """Random rows: shorter than a vector, with a tail, and of whole vectors."""
+    for rows, width in [(200, 7), (64, 100), (40, 1024)]:
+        yield make.sized("normal values", 1, rows, width)
+
+
+def sum_case(make: Maker) -> Case:
+    """A fused forward in which rounding x + residual loses much."""
+    shape = (1, 16, VECTOR_WIDTH)
+    return make.case(
+        "a sum that rounds", make.call(make.ordinary(*shape), residual=np.full(shape, 50))
+    )
+
+
+@np.errstate(all="ignore")
+def sum_convention(step: Inputs, results: Results) -> str:
+    """Which form of the sum a kernel normalises, if y is clearly closer to one."""
+    y, errors = as_rows(results[0]).astype(np.float64), []
+    for round_sum in (True, False):
+        answers = [e for e in expect(step.op, step.arrays, step.eps, round_sum) if e.output == "y"]
+        errors.append(sum((np.abs(y[e.place] - e.value) / e.unit).sum() for e in answers))
+    if min(errors) > _CLEARLY * max(errors):
+        return ""
+    return ROUNDED_SUM if errors[0] < errors[1] else UNROUNDED_SUM
+
+
+def batch_case(make: Maker) -> Case:
+    return make.sized("a whole batch", 1, _ROWS, _WIDTH)
+
+
+def observe(worker: Worker, whole: Inputs, device: str) -> tuple[bool, bool]:
     """Whether the backend is repeatable, and whether it is batch-invariant. Raises Failure."""
-    whole = make.call(make.ordinary(1, _ROWS, _WIDTH))
     batches = [whole.part((slice(None), rows, slice(None))) for rows in _BATCHES]
-    results = worker.ask("execute", [whole] * 4 + batches, make.device, False).results
+    results = worker.ask("execute", [whole] * 4 + batches, device, False).results
     first, again, parts = results[0], results[1:4], results[4:]
     if not first or getattr(first[0], "shape", None) != whole.x.shape:
         return False, False

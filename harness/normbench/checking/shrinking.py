@@ -38,5 +38,7 @@ def _parts(step: Inputs) -> Iterator[Inputs]:
 def after_another_call(case: Case) -> Case:
     """The case after a call on other values, for a kernel that remembers an earlier one."""
     first = case.steps[0]
+    if case.repeats > 1:  # Such a case is one call.
+        return case
     others = {name: placed.refilled(-placed.array) for name, placed in first.operands.items()}
     return replace(case, steps=(replace(first, operands=others), *case.steps), documented=None)

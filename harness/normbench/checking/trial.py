@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from normbench.corpus import Case
-from normbench.grading import Verdict, judge_all, worse
+from normbench.grading import GRADES, Verdict, judge_all, percent_text, worse
 from normbench.inputs import Inputs
 from normbench.records import FAILED
 from normbench.worker.messages import Failure, Outcome, Results
 from normbench.worker.process import Worker
+
+_MOST_SIDE_BY_SIDE = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,16 @@ class Trial:
     evidence: tuple[Inputs, Results] | None = None
     """The call with the worst element, and its results."""
     fatal: bool = False
+    declared: bool = False
+    """Whether the case lay outside what the backend says it takes."""
+    first_wrong: int | None = None
+    """The number of the first call with a wrong result, from 0."""
+
+    @classmethod
+    def of(cls, failure: Failure) -> Trial:
+        symptom = failure.detail.partition(":")[0]
+        found = cls(failure.status, detail=failure.detail, symptom=symptom)
+        return replace(found, fatal=failure.fatal, declared=failure.declared)
 
     @property
     def rank(self) -> tuple[bool, bool, tuple[int, float]]:
@@ -37,26 +51,45 @@ class Trial:
     def grade(self) -> str:
         return {"ok": self.verdict.grade, "wrong": "wrong"}.get(self.status, "")
 
-    def falls_short(self, promised_tight: bool) -> bool:
-        return self.status in FAILED or (promised_tight and self.grade == "stable")
+    @property
+    def reason(self) -> str:
+        """Why it has its grade, where the units do not tell."""
+        if self.status == "wrong" and self.symptom != "values":
+            return self.symptom
+        return self.verdict.reason
+
+    def falls_short(self, least: str) -> bool:
+        """Whether it failed, or its grade is lower than `least`."""
+        lower = self.status == "ok" and GRADES.index(self.grade) > GRADES.index(least)
+        return self.status in FAILED or lower
 
 
 def attempt(
     case: Case, workers: Mapping[str, Worker], device: str, pairwise: bool = False
 ) -> tuple[dict[str, Trial], dict[tuple[str, str], float]]:
     """Each backend's trial, and if asked how many units each two are apart."""
-    outcomes, failed = {}, {}
-    for name, worker in workers.items():
+    request: tuple[Any, ...] = "execute", case.steps, device, case.graph
+    if case.repeats > 1:
+        request = "execute_stacked", case.steps[0], device, case.repeats
+    replies, outcomes, failed = {}, {}, {}
+
+    @contextlib.contextmanager
+    def noting_failure(name: str) -> Iterator[None]:
         try:
-            if case.repeats > 1:
-                outcomes[name] = worker.ask("execute_stacked", case.steps[0], device, case.repeats)
-            else:
-                outcomes[name] = worker.ask("execute", case.steps, device, case.graph)
+            yield
         except Failure as failure:
-            symptom = failure.detail.partition(":")[0]
-            failed[name] = Trial(
-                failure.status, Verdict(), failure.detail, symptom, None, failure.fatal
-            )
+            failed[name] = Trial.of(failure)
+
+    # The backends work side by side, unless the case is large enough to strain memory.
+    together = len(workers) if math.prod(case.shape) <= _MOST_SIDE_BY_SIDE else 1
+    names = list(workers)
+    for start in range(0, len(names), together):
+        for name in names[start : start + together]:
+            with noting_failure(name):
+                replies[name] = workers[name].begin(*request)
+        for name in list(replies):
+            with noting_failure(name):
+                outcomes[name] = replies.pop(name)()
     trials, apart = judge_outcomes(case, outcomes, pairwise)
     return {name: failed.get(name) or trials[name] for name in workers}, apart
 
@@ -66,18 +99,37 @@ def judge_outcomes(
 ) -> tuple[dict[str, Trial], dict[tuple[str, str], float]]:
     trials = dict.fromkeys(outcomes, Trial())
     apart: dict[tuple[str, str], float] = {}
-    for number, step in enumerate(case.steps):
-        entries = {name: outcome.results[number] for name, outcome in outcomes.items()}
-        verdicts, apart = judge_all(step.op, step.arrays, step.eps, entries, pairwise)
+    for number in range(max((len(outcome.results) for outcome in outcomes.values()), default=0)):
+        step = case.steps[number if case.repeats == 1 else 0]
+        entries = {n: o.results[number] for n, o in outcomes.items() if number < len(o.results)}
+        verdicts, gaps = judge_all(step.op, step.arrays, step.eps, entries, pairwise)
+        apart |= {pair: max(gap, apart.get(pair, 0.0)) for pair, gap in gaps.items()}
         for name, verdict in verdicts.items():
             so_far = trials[name]
+            if verdict.grade == "wrong" and so_far.first_wrong is None:
+                so_far = replace(so_far, first_wrong=number)
             if verdict.rank > so_far.verdict.rank:
-                which = f"in call {number + 1}, " if len(case.steps) > 1 else ""
-                detail = which + (verdict.malformed or str(verdict.worst))
                 symptom = "malformed" if verdict.malformed else "values"
-                so_far = Trial("ok", so_far.verdict, detail, symptom, (step, entries[name]))
+                so_far = replace(so_far, detail=_detail(case, number, verdict), symptom=symptom)
+                so_far = replace(so_far, evidence=(step, entries[name]))
             trials[name] = replace(so_far, verdict=worse(so_far.verdict, verdict))
     return {name: _concluded(case, trials[name], outcomes[name]) for name in outcomes}, apart
+
+
+def _detail(case: Case, number: int, verdict: Verdict) -> str:
+    which, worst = f"in call {number + 1}, " if len(case.steps) > 1 else "", verdict.worst
+    if worst is None:
+        return which + verdict.malformed
+    if verdict.relative_error is not None:
+        return f"{which}{worst.output} is {percent_text(verdict.relative_error)} off as a whole"
+    if case.repeats == 1 or len(worst.index) == 1:
+        return f"{which}{worst}"
+    entry, *rest = worst.index
+    middle = case.steps[0].x.shape[0] // 2
+    place = str(entry if entry < middle else entry + case.repeats - 1)
+    if entry == middle:
+        place = f"one of {middle} to {place}"
+    return f"{worst.output}[{', '.join([place, *map(str, rest)])}] is {worst.values}"
 
 
 def _concluded(case: Case, trial: Trial, outcome: Outcome) -> Trial:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
 
+from normbench import __version__
+from normbench.cli import output
 from normbench.errors import UsageError
 
 app = typer.Typer(
     help="Is a normalization kernel right, and which one is fastest?\n\n"
     "Exit status: 0 all is well; 1 a backend was wrong, crashed or timed out, or a regression "
-    "was found; 2 bad usage or input.",
+    "was found; 2 bad usage or input, or a check was incomplete.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -42,14 +43,24 @@ Ops = Annotated[
     _option("--op", "OP", "layer_norm (default), rms_norm, add_layer_norm, add_rms_norm or all."),
 ]
 Directions = Annotated[
-    Texts, _option("--direction", "D", "forward (default), backward, both or all.")
+    Texts,
+    _option(
+        "--direction",
+        "D",
+        "forward (default), backward, both or all. By default, check also takes the backward of a "
+        "function on torch tensors.",
+    ),
 ]
 Dtypes = Annotated[Texts, _option("--dtype", "T", "float64, float32, float16, bfloat16 or all.")]
 Devices = Annotated[Texts, _option("--device", "D", "cpu or cuda. Default: all that are there.")]
 Kinds = Annotated[Texts, _option("--kind", "K", "A kind of check, core or extreme.")]
 Input = Annotated[
-    str | None,
-    _option("--input", "FILE", "Your activations (.npy, .npz, .safetensors), or a reproducer."),
+    Texts,
+    _option(
+        "--input",
+        "FILE",
+        "Your activations (.npy, .npz, .safetensors), or a reproducer. Repeatable.",
+    ),
 ]
 Eps = Annotated[float | None, _option("--eps", "EPS", "Default: 1e-5.")]
 Seed = Annotated[int | None, _option("--seed", "N", "Default: 0.")]
@@ -60,19 +71,40 @@ Timeout = Annotated[
 Out = Annotated[
     Path | None, _option("--out", "DIR", "The folder to write. Default: a new one in results/.")
 ]
-Strict = Annotated[bool, Option("--strict", help="Fail on extreme kinds too.")]
+Strict = Annotated[
+    bool, Option("--strict", help="Fail on extreme kinds and on coarse gradients too.")
+]
 
 
-@contextlib.contextmanager
-def _exit_status() -> Iterator[None]:
+def _finish(command: Callable[[], int | None]) -> NoReturn:
+    """Run a command, and exit with its status."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    except UsageError as error:
-        from normbench.show.style import console, text
+    with output.guarded():
+        try:
+            status, problem = command() or 0, ""
+        except UsageError as error:
+            status, problem = 2, str(error)
+        if problem := problem or output.loss():
+            from normbench.show.style import console, text
 
-        console(stderr=True).print(text(f"normbench: {error}"), soft_wrap=True)
-        raise typer.Exit(2) from None
+            console(stderr=True).print(text(f"normbench: {problem}"), soft_wrap=True)
+            status = status or 2
+    raise typer.Exit(status)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"normbench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _settings_among(parameters: dict[str, Any], *others: str) -> dict[str, Any]:
@@ -87,10 +119,9 @@ def _settings_among(parameters: dict[str, Any], *others: str) -> dict[str, Any]:
 @app.command("list")
 def list_backends(backends: Backends = None) -> None:
     """Show the backends, and why any cannot run here."""
-    with _exit_status():
-        from normbench.cli import listing
+    from normbench.cli import listing
 
-        listing.show(backends or [])
+    _finish(lambda: listing.show(backends or []))
 
 
 @app.command()
@@ -103,7 +134,7 @@ def check(
     kinds: Kinds = None,
     strict: Strict = False,
     in_process: Annotated[
-        bool, Option("--in-process", help="Use no worker, so that a debugger gets in.")
+        bool, Option("--in-process", help="Use no worker: show tracebacks, and let a debugger in.")
     ] = False,
     input: Input = None,
     eps: Eps = None,
@@ -114,10 +145,9 @@ def check(
 ) -> None:
     """Grade backends on the documented examples and hard inputs."""
     options = _settings_among(dict(locals()), "in_process", "out")
-    with _exit_status():
-        from normbench.cli import checking
+    from normbench.cli import checking
 
-        raise typer.Exit(checking.check(options, out, in_process))
+    _finish(lambda: checking.check(options, out, in_process))
 
 
 @app.command()
@@ -165,10 +195,9 @@ def run(
 ) -> None:
     """Time the backends that are right, over a sweep of shapes."""
     options = _settings_among(dict(locals()), "config", "out", "resume", "cluster")
-    with _exit_status():
-        from normbench.cli import sweeping
+    from normbench.cli import sweeping
 
-        raise typer.Exit(sweeping.run(config, options, out, resume, cluster))
+    _finish(lambda: sweeping.run(config, options, out, resume, cluster))
 
 
 @app.command()
@@ -189,10 +218,9 @@ def compare(
     ] = False,
 ) -> None:
     """Show what changed between two runs, less the machine's drift."""
-    with _exit_status():
-        from normbench.cli import comparing
+    from normbench.cli import comparing
 
-        raise typer.Exit(comparing.compare(old, new, fail_above, markdown))
+    _finish(lambda: comparing.compare(old, new, fail_above, markdown))
 
 
 @app.command()
@@ -211,7 +239,6 @@ def report(
     ] = None,
 ) -> None:
     """Write an HTML page with the verdict, plots and checks."""
-    with _exit_status():
-        from normbench.cli import reporting
+    from normbench.cli import reporting
 
-        reporting.write(folders, out)
+    _finish(lambda: reporting.write(folders, out))

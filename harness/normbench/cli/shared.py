@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from normbench import activations
+from normbench import activations, corpus
 from normbench.checking import Syllabus
 from normbench.config import Settings
 from normbench.errors import UsageError
 from normbench.host import Job
-from normbench.records import FAILED, Checks, Finding
+from normbench.records import FAILED, INCOMPLETE, Checks, Finding
 from normbench.show import progress
+from normbench.show.grades import who
 from normbench.show.style import console, hanging
 from normbench.store.writer import Writer
 from normbench.venues import Venue
@@ -27,8 +28,12 @@ def job_for(settings: Settings, in_process: bool = False, everything: bool = Fal
             raise UsageError(f"name the function too, as in {spec}:layer_norm")
         if (place := split(spec)) and not place[0].is_file():
             raise UsageError(f"backend {spec}: there is no file {place[0]}")
-    given = activations.read(Path(settings.input)) if settings.input else None
-    return Job(settings, given, in_process, everything)
+    return Job(settings, activations.read_all(settings.input), in_process, everything)
+
+
+def require_complete(findings: Iterable[Finding]) -> None:
+    if names := dict.fromkeys(who(f) for f in findings if f.status == INCOMPLETE):
+        raise UsageError(f"the check of {', '.join(names)} is incomplete, and that is not a pass")
 
 
 def examine(venue: Venue, job: Job, syllabus: Syllabus, writer: Writer) -> Checks:
@@ -54,7 +59,7 @@ def examine(venue: Venue, job: Job, syllabus: Syllabus, writer: Writer) -> Check
         if failure.status in FAILED and label in specs
     ]
     findings = [
-        replace(f, replay=_replay(f, specs, job.settings, writer.folder)) if f.cause else f
+        replace(f, replay=_replay(f, specs, job, writer.folder)) if f.cause else f
         for f in checks.findings
     ]
     checks = replace(checks, findings=unloadable + findings)
@@ -64,21 +69,24 @@ def examine(venue: Venue, job: Job, syllabus: Syllabus, writer: Writer) -> Check
     return checks
 
 
-def _replay(finding: Finding, specs: Mapping[str, str], settings: Settings, folder: Path) -> str:
+def _replay(finding: Finding, specs: Mapping[str, str], job: Job, folder: Path) -> str:
+    settings = job.settings
     words: list[object] = ["--backend", specs.get(finding.backend, finding.backend)]
     if finding.reproducer:
         words += ["--input", folder / finding.reproducer]
+        words += ["--strict"] * (finding.grade == "coarse")
     else:
-        words += (
-            ["--input", settings.input] if finding.kind == "input" else ["--kind", finding.kind]
-        )
+        if finding.kind in corpus.KINDS:
+            words += ["--kind", finding.kind]
+        else:  # A lone file is the kind "input", and each of several has its own name.
+            words += ["--input", job.given.get(finding.kind, next(iter(job.given.values()))).path]
         words += ["--op", finding.op, "--direction", finding.direction, "--dtype", finding.dtype]
         words += [
             "--eps",
             settings.eps,
             "--seed",
             settings.seed,
-            *["--strict"] * (finding.tier != "core"),
+            *["--strict"] * (finding.tier != "core" or finding.grade == "coarse"),
         ]
     words += ["--device", finding.device] * (finding.device != "cpu")
     words += ["--threads", settings.threads[0]] if settings.threads else []

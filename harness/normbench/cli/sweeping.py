@@ -10,14 +10,14 @@ from typing import Any
 
 from normbench import config, plan, report, store, workloads
 from normbench.cli.reporting import print_path
-from normbench.cli.shared import examine, job_for
+from normbench.cli.shared import examine, job_for, require_complete
 from normbench.cluster import Cluster
 from normbench.config import Settings
 from normbench.errors import UsageError
 from normbench.host import Job
-from normbench.records import FAILED, Checks, Row
+from normbench.records import FAILED, INCOMPLETE, Checks, Row
 from normbench.show import progress
-from normbench.show.checks import print_checks
+from normbench.show.checks import print_checks, print_verdicts
 from normbench.show.style import console, text
 from normbench.show.timings import print_summary, print_timings
 from normbench.store import environment
@@ -77,10 +77,9 @@ def _sweep(
     order = {w: index for index, w in enumerate(workloads.expand(blocks, settings.eps))}
     if earlier:
         environment.require_same(earlier, now)
-    else:
-        writer.start(now)
+    writer.start(earlier | {"format_version": now["format_version"]} if earlier else now)
     done = writer.recover()
-    syllabus = plan.syllabus(settings, blocks, job.given, timing=True)
+    syllabus = plan.before_timing(settings, blocks)
     checks = writer.saved_checks() or examine(venue, job, syllabus, writer)
     finished = {measurement.workload for measurement in done}
     tasks = plan.tasks(
@@ -96,16 +95,26 @@ def _sweep(
 
 
 def _conclude(settings: Settings, checks: Checks, rows: Sequence[Row], writer: Writer) -> int:
+    writer.replace(store.REPORT, report.page([store.load(writer.folder)]))
     screen, failed = console(), any(finding.fails for finding in checks.findings)
+    timed = [row for row in rows if row.status == "ok"]
+    gaps = [
+        f
+        for f in checks.findings
+        if f.status == INCOMPLETE
+        and any(r.backend == f.backend and plan.bears_on(f, r) for r in timed)
+    ]
     if settings.kinds or failed:
         print_checks(screen, checks, excused=False)
     print_timings(screen, rows)
     print_summary(screen, rows)
+    print_verdicts(screen, [f for f in checks.findings if f.backend in {g.backend for g in gaps}])
     screen.print(text(f"Results: {writer.folder / store.RESULTS}"), soft_wrap=True)
-    writer.replace(store.REPORT, report.page([store.load(writer.folder)]))
     print_path(writer.folder / store.REPORT)
-    if failed or any(row.status in FAILED for row in rows):
+    coarse = settings.strict and any(row.grade == "coarse" for row in timed)
+    if failed or coarse or any(row.status in FAILED for row in rows):
         return 1
-    if not any(row.status == "ok" for row in rows):
+    if not timed:
         raise UsageError(f"no case was timed: {rows[0].detail if rows else 'no backend runs here'}")
+    require_complete(gaps)
     return 0

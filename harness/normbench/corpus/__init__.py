@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from normbench.corpus import behaviour, numbers, shapes
+from normbench.corpus import behaviour, combinations, numbers, shapes
 from normbench.corpus.kinds import Case, Kind, Maker
 from normbench.errors import UsageError
 from normops.ops import Op
 
 __all__ = ["KINDS", "Case", "Kind", "cases", "select"]
 
-_ALL = [*numbers.KINDS, *shapes.KINDS, *behaviour.KINDS]
+_ALL = [*numbers.KINDS, *shapes.KINDS, *combinations.KINDS, *behaviour.KINDS]
 KINDS: dict[str, Kind] = {kind.name: kind for kind in sorted(_ALL, key=lambda kind: not kind.core)}
 
 

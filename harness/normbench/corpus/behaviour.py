@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from normbench.corpus.kinds import Case, Kinds, Maker
+from normbench.corpus.kinds import VECTOR_WIDTH, Case, Kinds, Maker
 
 KINDS = Kinds()
-_SHAPES = [(2, 3, 48), (2, 40, 520)]
+_SHAPES = [(2, 3, 48), (2, 4, VECTOR_WIDTH), (2, 40, 520)]
 
 
 @KINDS.core
@@ -22,7 +22,7 @@ def inputs_intact(make: Maker) -> Iterator[Case]:
 @KINDS.core
 def all_written(make: Maker) -> Iterator[Case]:
     """Part of the result is never written, and holds whatever was in that memory."""
-    for shape in [(1, 5, 37), (3, 11, 1031)]:
+    for shape in [(1, 5, 37), (2, 6, VECTOR_WIDTH), (3, 11, 1031)]:
         first, x = make.ordinary(*shape), make.normal(*shape)
         x[:, 1::2] = 0
         yield make.case("then rows of zeros", make.call(first), make.step(x))
@@ -38,7 +38,7 @@ def earlier_results(make: Maker) -> Iterator[Case]:
 @KINDS.core
 def new_values(make: Maker) -> Iterator[Case]:
     """Something is cached by the address, the shape or a sample of an operand."""
-    shape = (2, 9, 200)
+    shape = (2, 9, 2 * VECTOR_WIDTH)
     before, after = make.ordinary(*shape), make.ordinary(*shape)
     first = make.call(before)
     for name in before:
@@ -53,7 +53,7 @@ def new_values(make: Maker) -> Iterator[Case]:
 @KINDS.core
 def independent_rows(make: Maker) -> Iterator[Case]:
     """Statistics are shared between rows, or carried over from the row before."""
-    for width in (12, 300):
+    for width in (12, VECTOR_WIDTH, 300):
         sizes = 10.0 ** make.rng.permutation(np.linspace(-2, 3, 18))[:, None]
         x = sizes * (make.normal(18, width) + make.normal(18, 1))
         yield make.of("rows of many sizes", x.reshape(2, 9, width))
@@ -63,5 +63,5 @@ def independent_rows(make: Maker) -> Iterator[Case]:
 def stream(make: Maker) -> Iterator[Case]:
     """The kernel is launched on another stream than the caller's, so a graph misses it."""
     if make.device == "cuda":
-        steps = [make.call(make.ordinary(2, 40, 520)) for _ in range(2)]
+        steps = [make.call(make.ordinary(2, 40, 512)) for _ in range(2)]
         yield make.case("graph replay", *steps, graph=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,6 +13,9 @@ from normbench import values
 from normbench.inputs import Inputs, Placed, shape_text
 from normops.dtypes import DTYPES, accumulator
 from normops.ops import Array, Op
+
+VECTOR_WIDTH = 128
+"""A width that suits SIMD and GPU kernels, which often have a path of their own for such rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +29,17 @@ class Case:
     graph: bool = False
     """Whether the calls are captured in a CUDA graph and replayed."""
     repeats: int = 1
-    """How many times the rows are stacked in the worker, to make a very large input."""
+    """How many times the worker repeats the middle entry of the first axis, for a large input."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the x that a kernel gets in the first call."""
+        batch, *rest = self.steps[0].x.shape
+        return (batch + self.repeats - 1, *rest)
 
     def __str__(self) -> str:
         first = self.steps[0]
-        return f"{self.name} ({first.x.dtype} {shape_text(first.x.shape)}, eps {first.eps:g})"
+        return f"{self.name} ({first.x.dtype} {shape_text(self.shape)}, eps {first.eps:g})"
 
 
 class Maker:
@@ -44,6 +52,8 @@ class Maker:
         limits = ml_dtypes.finfo(DTYPES[dtype])
         self.largest, self.smallest = float(limits.max), float(limits.smallest_normal)
         self.ulp = float(limits.eps)
+        self.other_dtype = "float64" if dtype == "float32" else "float32"
+        """For gamma and beta in a call of mixed dtypes."""
 
     def normal(self, *shape: int) -> Array:
         return self.rng.standard_normal(shape)
@@ -95,6 +105,13 @@ class Maker:
     def sized(self, name: str, *shape: int) -> Case:
         return self.case(name, self.call(self.ordinary(*shape)))
 
+    def stacked(self, name: str, batch: int, rows: int, width: int) -> Case:
+        """A large case that is cheap to grade: all entries but the first and last are equal."""
+        operands = self.ordinary(3, rows, width)
+        if self.backward:  # The repeats then add nothing to dgamma and dbeta.
+            operands["dy"][1] = 0
+        return self.case(name, self.call(operands), repeats=batch - 2)
+
 
 Make: TypeAlias = Callable[[Maker], Iterator[Case]]
 
@@ -103,10 +120,10 @@ Make: TypeAlias = Callable[[Maker], Iterator[Case]]
 class Kind:
     name: str
     core: bool
-    hint: str
-    """The usual cause of failing it."""
     make: Make
     opt_in: bool = False
+    from_file: bool = False
+    """Whether its case is the user's own, which must be checked as it is."""
 
     @property
     def tier(self) -> str:
@@ -114,11 +131,10 @@ class Kind:
 
 
 class Kinds(list[Kind]):
-    """Collects kinds by decorator. A function's name names the kind; its docstring is the hint."""
+    """Collects kinds by decorator. A function's name names the kind."""
 
     def _add(self, make: Make, core: bool, opt_in: bool = False) -> Make:
-        hint = " ".join((inspect.getdoc(make) or "").split())
-        self.append(Kind(make.__name__.replace("_", "-"), core, hint, make, opt_in))
+        self.append(Kind(make.__name__.replace("_", "-"), core, make, opt_in))
         return make
 
     def core(self, make: Make) -> Make:

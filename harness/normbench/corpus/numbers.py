@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from normbench import examples as documented
-from normbench.corpus.kinds import Case, Kinds, Maker
+from normbench.corpus.kinds import VECTOR_WIDTH, Case, Kinds, Maker
 from normbench.inputs import Placed
 from normbench.values import INPUTS, cast
 from normops.ops import PARAMETERS
@@ -102,7 +102,7 @@ def eps(make: Maker) -> Iterator[Case]:
 @KINDS.core
 def non_finite(make: Maker) -> Iterator[Case]:
     """NaN or infinity is dropped, as fast-math and max() do, or it spreads to other rows."""
-    for width in (5, 200):
+    for width in (5, VECTOR_WIDTH, 200):
         for value in (math.nan, math.inf, -math.inf):
             x = make.normal(7, width)
             x[[1, 3, 5], [0, width // 2, width - 1]] = value
@@ -112,54 +112,58 @@ def non_finite(make: Maker) -> Iterator[Case]:
 @KINDS.core
 def parameters(make: Maker) -> Iterator[Case]:
     """gamma or beta is ignored, swapped, misindexed, or required where it may be absent."""
-    x, wild = make.normal(5, 200), make.normal(200) * 10.0 ** make.rng.integers(-2, 3, 200)
-    yield make.of("gamma of many sizes", x, gamma=wild, beta=np.zeros(200))
-    yield make.of("zeros in gamma", x, gamma=np.arange(200) % 3 - 1)
-    yield make.of("no gamma", x, gamma=None)
-    if "beta" in make.op.inputs:
-        yield make.of("beta of many sizes", x, beta=wild)
-        yield make.of("no beta", x, beta=None)
-        yield make.of("neither", x, gamma=None, beta=None)
+    for width in (200, VECTOR_WIDTH):
+        x = make.normal(5, width)
+        wild = make.normal(width) * 10.0 ** make.rng.integers(-2, 3, width)
+        yield make.of("gamma of many sizes", x, gamma=wild, beta=np.zeros(width))
+        yield make.of("zeros in gamma", x, gamma=np.arange(width) % 3 - 1)
+        yield make.of("no gamma", x, gamma=None)
+        if "beta" in make.op.inputs:
+            yield make.of("beta of many sizes", x, beta=wild)
+            yield make.of("no beta", x, beta=None)
+            yield make.of("neither", x, gamma=None, beta=None)
 
 
 @KINDS.core
 def mixed_dtypes(make: Maker) -> Iterator[Case]:
     """gamma and beta are read as if they had x's dtype, or the result takes theirs."""
-    other = "float64" if make.dtype == "float32" else "float32"
-    for dtype in [other] + ["float16"] * (make.dtype == "float32"):
-        for width in (24, 515):
+    for dtype in [make.other_dtype] + ["float16"] * (make.dtype == "float32"):
+        for width in (24, VECTOR_WIDTH, 515):
             given = {name: Placed.of(cast(make.normal(width), dtype)) for name in PARAMETERS}
             yield make.of(f"{dtype} gamma and beta", make.normal(5, width), None, **given)
 
 
 @KINDS.core
 def residual(make: Maker) -> Iterator[Case]:
-    """The sum is not rounded before it is normalised, or dresidual is added too early."""
-    if make.op.fused and make.backward:
-        yield make.of("dy = 0", 3 * make.normal(4, 200), dy=np.zeros((1, 4, 200)))
-    elif make.op.fused:
-        operands = make.ordinary(1, 4, 200)
-        yield make.case("a residual that cancels", make.call(operands, residual=-operands["x"]))
-        large = np.full((1, 4, 200), 50)
-        yield make.case("a sum that rounds", make.call(operands, residual=large))
+    """The sum is taken in too narrow a type, or dresidual is added too early."""
+    for shape in [(1, 4, 200), (1, 4, VECTOR_WIDTH)] if make.op.fused else ():
+        if make.backward:
+            yield make.of("dy = 0", 3 * make.normal(*shape), dy=np.zeros(shape))
+        else:
+            operands = make.ordinary(*shape)
+            yield make.case("a residual that cancels", make.call(operands, residual=-operands["x"]))
+            yield make.case("a sum that rounds", make.call(operands, residual=np.full(shape, 50)))
 
 
 @KINDS.core
 def gradient_sums(make: Maker) -> Iterator[Case]:
     """dgamma or dbeta drops the last block of rows, or is summed in too narrow a type."""
     if make.backward:
-        for rows in (33, 257, 1025):
-            dy = np.zeros((1, rows, 40))
+        for rows, width in [(33, 40), (257, 40), (1025, 40), (1025, VECTOR_WIDTH)]:
+            dy = np.zeros((1, rows, width))
             dy[0, [0, rows // 2, -1]] = 1
-            yield make.of("dy = 1 in three rows", make.normal(rows, 40), dy=dy)
+            yield make.of("dy = 1 in three rows", make.normal(rows, width), dy=dy)
         if not make.half:
             yield from _long_sums(make)
 
 
-def _long_sums(make: Maker, **given: Placed) -> Iterator[Case]:
-    yield make.of("dy = 1", make.normal(1025, 16), None, dy=np.ones((1, 1025, 16)), **given)
-    dy = 1 + make.normal(1, 20_000, 16) / 4
-    yield make.of("dy near 1", make.normal(20_000, 16), None, dy=dy, **given)
+def _long_sums(make: Maker, master: bool = False) -> Iterator[Case]:
+    for name, dy in [
+        ("dy = 1", np.ones((1, 1025, VECTOR_WIDTH))),
+        ("dy near 1", 1 + make.normal(1, 20_000, 16) / 4),
+    ]:
+        gamma = {"gamma": make.master(dy.shape[-1])} if master else {}
+        yield make.of(name, make.normal(*dy.shape), None, dy=dy, **gamma)
 
 
 @KINDS.extreme
@@ -167,7 +171,7 @@ def narrow_gradients(make: Maker) -> Iterator[Case]:
     """dgamma and dbeta are summed in 16 bits, or rstd is saved in them. Use float32."""
     if make.backward and make.half:
         yield from _long_sums(make)
-        yield from _long_sums(make, gamma=make.master(16))
+        yield from _long_sums(make, master=True)
         yield make.of("zeros", np.zeros((2, 64)), 1e-12, dy=make.normal(1, 2, 64) / 1024)
 
 
@@ -209,9 +213,10 @@ def tiny(make: Maker) -> Iterator[Case]:
         x, dy = size * make.normal(3, 130), root * make.normal(1, 3, 130)
         yield make.of(f"normal * {size:.0e}", x, beta=np.zeros(130))
         yield make.of(f"normal * {size:.0e}, no eps", x, 0.0, dy=dy)
-    x = make.normal(3, 64)
-    yield make.of("subnormal gamma", x, gamma=low / 4 * make.normal(64), beta=np.zeros(64))
+    x = make.normal(3, VECTOR_WIDTH)
+    gamma, beta = low / 4 * make.normal(VECTOR_WIDTH), np.zeros(VECTOR_WIDTH)
+    yield make.of("subnormal gamma", x, gamma=gamma, beta=beta)
     yield make.of("zeros, tiny eps", np.zeros((2, 40)), 1e-60, dy=np.zeros((1, 2, 40)))
     yield make.of("zeros, no eps", np.zeros((2, 40)), 0.0)
     if make.backward:
-        yield make.of("subnormal dy", x, dy=low / 4 * make.normal(1, 3, 64))
+        yield make.of("subnormal dy", x, dy=low / 4 * make.normal(1, *x.shape))

@@ -6,19 +6,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from normbench.corpus.kinds import Case, Kinds, Maker
+from normbench.corpus.kinds import VECTOR_WIDTH, Case, Kinds, Maker
 from normbench.inputs import Placed, dense_steps
 from normbench.values import LAYOUTS, laid_out
 from normops.ops import PARAMETERS
 
 KINDS = Kinds()
+_ROWS = 509
+"""Of a repeated entry. It is prime, so an index that wraps at a power of two finds another row."""
 
 
 @KINDS.core
 def width_one(make: Maker) -> Iterator[Case]:
     """A lone value is its own mean, so xhat is exactly zero. x * rstd - mean * rstd is not."""
     if make.backward and make.op.centred:
-        yield make.of("zeros", np.zeros((2, 3, 1)))
+        for width in (1, VECTOR_WIDTH):
+            yield make.of("zeros", np.zeros((2, 3, width)))
     else:
         yield from _lone_values(make)
 
@@ -34,6 +37,9 @@ def _lone_values(make: Maker) -> Iterator[Case]:
     yield make.sized("width 1", 2, 3, 1)
     yield make.of("a large value", 1e3 if make.half else 1e6, beta=[3])
     yield make.of("large values", make.rng.uniform(1e2, 1e3, (9, 1)))
+    # The nearest that a kernel for whole vectors comes to a lone value. These sums are exact.
+    repeated = make.rng.integers(-60, 60, (9, 1)) * np.ones(VECTOR_WIDTH)
+    yield make.of("one value in each row", repeated)
 
 
 @KINDS.core
@@ -41,7 +47,9 @@ def widths(make: Maker) -> Iterator[Case]:
     """The tail of a row is mishandled: padding enters the sums, or a store runs over."""
     yield make.of("11, 12, 13", [11, 12, 13])
     boundaries = [2**power + step for power in range(5, 14) for step in (-1, 0, 1)]
-    for width in sorted([*range(2, 21), 24, 48, 96, 100, 384, 769, 1000, 1536, 5120, *boundaries]):
+    for width in sorted(
+        [*range(2, 21), 24, 48, 96, 100, 384, 768, 769, 1000, 1536, 5120, *boundaries]
+    ):
         yield make.of(f"width {width}", make.varied(7 if width < 1000 else 3, width) + 2)
 
 
@@ -57,6 +65,8 @@ def row_counts(make: Maker) -> Iterator[Case]:
     """The last block of rows is dropped, or the split among threads leaves a gap."""
     for rows in (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 63, 65, 127, 129, 255, 257, 1023, 1025):
         yield make.sized(f"{rows} rows", 1, rows, 40)
+    for rows in (1, 3, 8, 17, 65, 257, 1025):
+        yield make.sized(f"{rows} rows", 1, rows, VECTOR_WIDTH)
     yield make.sized("enough for several threads", 3, 67, 520)
 
 
@@ -68,26 +78,29 @@ def many_rows(make: Maker) -> Iterator[Case]:
         if make.backward:  # The rows past the limit then stand out in dgamma and dbeta.
             operands["dy"].reshape(-1, shape[-1])[:65_535] /= 1024
         yield make.case(name, make.call(operands))
+    yield make.stacked("a batch of 65,537", 65_537, 1, VECTOR_WIDTH)
 
 
 @KINDS.core
 def ranks(make: Maker) -> Iterator[Case]:
     """Three axes are assumed, or the wrong one is normalised."""
-    for shape in [(40,), (6, 40), (6, 6, 6), (2, 3, 4, 40)]:
-        yield make.sized(f"rank {len(shape)}", *shape)
+    for width in (40, VECTOR_WIDTH):
+        for leading in [(), (6,), (2, 3, 4)]:
+            yield make.sized(f"rank {len(leading) + 1}", *leading, width)
+    yield make.sized("rank 3", 6, 6, 6)
 
 
 @KINDS.core
 def empty(make: Maker) -> Iterator[Case]:
     """An empty batch launches no blocks, or divides by its row count."""
-    for shape in [(3, 0, 2520), (0, 4, 8)]:
+    for shape in [(3, 0, 2520), (0, 4, 8), (0, 4, VECTOR_WIDTH)]:
         yield make.sized("no rows", *shape)
 
 
 @KINDS.core
 def layouts(make: Maker) -> Iterator[Case]:
     """Strides or a view's offset are ignored. Follow them, or declare `strided=False`."""
-    for shape in [(2, 3, 10), (3, 19, 136)]:
+    for shape in [(2, 3, 10), (2, 4, VECTOR_WIDTH), (3, 19, 136)]:
         operands = make.ordinary(*shape)
         batch, row, _ = dense_steps(shape)
         for name, values in operands.items():
@@ -128,11 +141,13 @@ def very_wide(make: Maker) -> Iterator[Case]:
         yield make.of("width 1e7", make.normal(10**7) + 3, gamma=None, beta=None)
 
 
+@KINDS.extreme
+def tall(make: Maker) -> Iterator[Case]:
+    """A row index or a launch grid overflows in the path for rows that fill no whole vector."""
+    yield make.stacked("more than 2^23 rows", 2**23 // _ROWS + 2, _ROWS, 3)
+
+
 @KINDS.opt_in
 def large(make: Maker) -> Iterator[Case]:
     """An offset is computed in 32 bits, and wraps."""
-    if not make.backward:
-        rows, width = 509, 1024
-        step = make.call(make.ordinary(1, rows, width))
-        repeats = int(np.ceil(2**32 / (rows * width))) + 1
-        yield make.case("more than 2^32 elements", step, repeats=repeats)
+    yield make.stacked("more than 2^32 elements", 2**32 // (_ROWS * 1024) + 2, _ROWS, 1024)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -31,6 +31,18 @@ class Expected:
     tight: Array
     stable: Array
     """The largest error that an honest kernel makes."""
+    drift: Array
+    """The part of `stable` that allows for rounding the mean."""
+    coarse: Array
+    """`stable`, plus what it costs to hold sums over rows or a saved mean in 16 bits."""
+    may_be_nan: Array = False
+    """For each row: whether NaN throughout is right too, because an operand holds infinity."""
+    first_column: int = 0
+    """A very wide row of y comes in strips, so that the work stays in the cache."""
+
+    @property
+    def place(self) -> tuple[slice, slice]:
+        return self.rows, slice(self.first_column, self.first_column + self.value.shape[1])
 
 
 def _tight_units(dtype: Array) -> int:
@@ -42,8 +54,13 @@ def as_rows(array: Array) -> Array:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def expect(op: Op, operands: Mapping[str, Array], eps: float) -> Iterator[Expected]:
-    """Every element of every result. The caller silences floating-point warnings."""
+def expect(
+    op: Op, operands: Mapping[str, Array], eps: float, round_sum: bool = True
+) -> Iterator[Expected]:
+    """Every element of every result. The caller silences floating-point warnings.
+
+    `round_sum` is whether a fused operation rounds x + residual before it normalises it.
+    """
     arrays = {name: as_rows(a) for name, a in operands.items() if a is not None}
     count, width = arrays["x"].shape
     step = max(1, _BLOCK // max(1, width))
@@ -52,18 +69,20 @@ def expect(op: Op, operands: Mapping[str, Array], eps: float) -> Iterator[Expect
     if any(array.dtype == np.float64 for array in arrays.values()):
         parts = (a[rows].astype(np.float64) for a in arrays.values() for rows in blocks)
         system = system_for(parts, eps)
-    formulas = _forward if op.direction == "forward" else _backward
-    return formulas(op, arrays, blocks, _Rows(system, op, arrays, eps))
+    along = _Rows(system, op, arrays, eps)
+    if op.direction == "forward":
+        return _forward(op, arrays, blocks, along, round_sum)
+    return _backward(op, arrays, blocks, along)
 
 
 @dataclass(frozen=True)
-class _Standardised:
-    xhat: Number
+class _Statistics:
+    deviation: Number
     rstd: Number
     rms: Number
     """Of xhat."""
-    drift: Array
-    """How far rounding the mean may move xhat."""
+    offset: Array
+    """|mean| * rstd, or None where no mean is subtracted."""
 
 
 class _Rows:
@@ -87,8 +106,7 @@ class _Rows:
         """The square root, which is zero at zero."""
         return square * (square + self.lift((square.high == 0) * 1.0)).inverse_root()
 
-    def standardise(self, block: Array) -> _Standardised:
-        x = self.lift(block)
+    def statistics(self, x: Number) -> _Statistics:
         if self.centred:
             # Measured from the first element, no offset costs any precision.
             first = x[:, :1]
@@ -97,11 +115,15 @@ class _Rows:
             x, mean = x - rest, first + rest
         variance = self.mean(x * x)
         rstd = (variance + self.eps).inverse_root()
-        xhat, drift = x * rstd, 0.0
-        if self.centred:
-            most = 0.25 * np.maximum(xhat.times_roughly(self.one), 1)
-            drift = np.minimum((self.slack + self.saving) * mean.times_roughly(rstd), most)
-        return _Standardised(xhat, rstd, self.root(variance) * rstd, drift)
+        offset = mean.times_roughly(rstd) if self.centred else None
+        return _Statistics(x, rstd, self.root(variance) * rstd, offset)
+
+    def drift(self, row: _Statistics, xhat: Number, precision: float) -> Array:
+        """How far a mean that is known to this precision may move xhat."""
+        if row.offset is None:
+            return 0.0
+        most = 0.25 * np.maximum(xhat.times_roughly(self.one), 1)
+        return np.minimum(precision * row.offset, most)
 
     def graded(
         self, output: str, rows: slice, value: Number, scale: Array, drift: Array, dtype: Array
@@ -111,7 +133,8 @@ class _Rows:
         unit = float(limits.eps) * scale
         stable = 2 * unit + self.slack * scale + drift
         nearest, remainder = value.floats()
-        return Expected(output, rows, nearest, remainder, unit, _tight_units(dtype) * unit, stable)
+        tight = _tight_units(dtype) * unit
+        return Expected(output, rows, nearest, remainder, unit, tight, stable, drift, stable)
 
 
 def _size(factor: Number, values: Number, rms: Number) -> Array:
@@ -119,21 +142,35 @@ def _size(factor: Number, values: Number, rms: Number) -> Array:
     return np.fmax(factor.times_roughly(values), factor.times_roughly(rms))
 
 
+def _holds_infinity(block: Array) -> Array:
+    return np.isinf(block).any(1, keepdims=True)
+
+
 def _forward(
-    op: Op, arrays: Mapping[str, Array], blocks: list[slice], along: _Rows
+    op: Op, arrays: Mapping[str, Array], blocks: list[slice], along: _Rows, round_sum: bool
 ) -> Iterator[Expected]:
-    dtype = arrays["x"].dtype
-    gamma, beta = along.lift(arrays.get("gamma", 1.0)), along.lift(arrays.get("beta", 0.0))
-    gamma_size, beta_size = gamma.times_roughly(along.one), beta.times_roughly(along.one)
+    dtype, width = arrays["x"].dtype, arrays["x"].shape[1]
+    gammas, betas = (
+        np.broadcast_to(arrays.get(name, absent), (1, width))
+        for name, absent in [("gamma", 1.0), ("beta", 0.0)]
+    )
     for rows in blocks:
-        x = arrays["x"][rows]
+        x = along.lift(arrays["x"][rows])
         if op.fused:
-            x = rounded_sum(x, arrays["residual"][rows])
-            zero = np.zeros(x.shape)
-            yield Expected("sum", rows, x.astype(np.float64), None, zero, zero, zero)
-        row = along.standardise(x)
-        scale = _size(gamma, row.xhat, row.rms) + beta_size
-        yield along.graded("y", rows, gamma * row.xhat + beta, scale, gamma_size * row.drift, dtype)
+            residual = arrays["residual"][rows]
+            total = rounded_sum(arrays["x"][rows], residual).astype(np.float64)
+            zero = np.zeros(total.shape)
+            yield Expected("sum", rows, total, None, zero, zero, zero, zero, zero)
+            x = along.lift(total) if round_sum else x + along.lift(residual)
+        row, infinite = along.statistics(x), _holds_infinity(x.high)
+        for start in range(0, width, _BLOCK):
+            strip = slice(None), slice(start, start + _BLOCK)
+            xhat = row.deviation[strip] * row.rstd
+            gamma, beta = along.lift(gammas[strip]), along.lift(betas[strip])
+            scale = _size(gamma, xhat, row.rms) + beta.times_roughly(along.one)
+            drift = gamma.times_roughly(along.one) * along.drift(row, xhat, along.slack)
+            y = along.graded("y", rows, gamma * xhat + beta, scale, drift, dtype)
+            yield replace(y, may_be_nan=infinite, first_column=start)
 
 
 def rounded_sum(x: Array, residual: Array) -> Array:
@@ -147,21 +184,29 @@ def _backward(
     x, gamma = arrays["x"], along.lift(arrays.get("gamma", 1.0))
     dgamma, dbeta = _Column(along, x), _Column(along, x)
     for rows in blocks:
-        row, dy = along.standardise(x[rows]), along.lift(arrays["dy"][rows])
-        drift = row.drift if x.shape[1] > 1 else 0.0  # The mean of one value is exact.
+        values, dy = along.lift(x[rows]), along.lift(arrays["dy"][rows])
+        row, infinite = along.statistics(values), _holds_infinity(values.high)
+        xhat, drifts = row.deviation * row.rstd, [0.0, 0.0]
+        if x.shape[1] > 1:  # The mean of one value is exact.
+            drifts = [along.drift(row, xhat, along.slack + saved) for saved in (0, along.saving)]
         g = dy * gamma
-        inner = g - row.xhat * along.mean(g * row.xhat)
+        inner = g - xhat * along.mean(g * xhat)
         dx = (inner - along.mean(g) if op.centred else inner) * row.rstd
-        h = _size(along.one, row.xhat, row.rms)
+        h = _size(along.one, xhat, row.rms)
         scale = _size(row.rstd, g, along.root(along.mean(g * g))) * (1 + h)
-        dx_drift = np.where(drift == 0, 0, scale * np.minimum(drift, 0.25))
+        drift, coarse_drift = (np.where(d == 0, 0, scale * np.minimum(d, 0.25)) for d in drifts)
         if "dresidual" in arrays:
             dresidual = along.lift(arrays["dresidual"][rows])
             dx, scale = dx + dresidual, scale + dresidual.times_roughly(along.one)
-        yield along.graded("dx", rows, dx, scale, dx_drift, x.dtype)
+        found = along.graded("dx", rows, dx, scale, drift, x.dtype)
+        coarse = np.fmax(found.stable, found.stable + (coarse_drift - drift))
+        yield replace(found, coarse=coarse, may_be_nan=infinite | _holds_infinity(dy.high))
         dy_size = dy.times_roughly(along.one)
-        dgamma.add(dy * row.xhat, _size(dy, row.xhat, row.rms), dy_size * drift)
-        dbeta.add(dy, dy_size, np.zeros((1, 1)))
+        dgamma.add(dy * xhat, _size(dy, xhat, row.rms))
+        dgamma.drift += (dy_size * drifts[0]).sum(0)
+        dgamma.coarse_drift += (dy_size * drifts[1]).sum(0)
+        dgamma.may_be_nan |= bool(infinite.any())  # A row of NaN in xhat reaches every column.
+        dbeta.add(dy, dy_size)
     for output, column in zip(op.outputs[1:], (dgamma, dbeta), strict=False):
         yield column.graded(output, arrays.get("gamma", x).dtype)
 
@@ -170,14 +215,13 @@ class _Column:
     """A sum over all rows, with the sizes that bound its error."""
 
     def __init__(self, along: _Rows, x: Array) -> None:
-        self.along, self.x = along, x
+        self.along, self.x, self.may_be_nan = along, x, False
         self.total = along.lift(np.zeros((1, x.shape[1])))
-        self.size, self.squares, self.drift = np.zeros((3, 1, x.shape[1]))
+        self.size, self.squares, self.drift, self.coarse_drift = np.zeros((4, 1, x.shape[1]))
 
-    def add(self, terms: Number, sizes: Array, drift: Array) -> None:
+    def add(self, terms: Number, sizes: Array) -> None:
         self.total += terms.sum(0)
         self.size += sizes.sum(0)
-        self.drift += drift.sum(0)
         if self.x.itemsize == 2:
             self.squares += (sizes * sizes).sum(0)
 
@@ -187,8 +231,12 @@ class _Column:
         own = float(limits.eps) * np.fmax(np.abs(value), float(limits.smallest_normal))
         tight = own + 4 * precision * np.nan_to_num(self.size, posinf=np.inf)
         slack = self.along.slack + 2 * math.sqrt(len(self.x)) * precision
-        # Terms and sums may pass through x's 16 bits, until that swamps a sum of random signs.
-        narrow = 3 * float(ml_dtypes.finfo(self.x.dtype).eps) * self.size
-        stable = 2 * own + slack * self.size + np.fmin(narrow, np.sqrt(self.squares)) + self.drift
+        wide = 2 * own + slack * self.size
+        # `typical` is the size of a sum of random signs. It is zero unless x has 16 bits.
+        narrow, typical = float(ml_dtypes.finfo(self.x.dtype).eps), np.sqrt(self.squares)
+        # Rounding each term to 16 bits is harmless. A running sum in 16 bits can swamp the result.
+        stable = wide + 2 * narrow * typical + self.drift
+        coarse = wide + np.fmin(3 * narrow * self.size, typical) + self.coarse_drift
         unit = np.fmax(tight / _tight_units(dtype), math.ulp(0))
-        return Expected(output, slice(0, 1), value, remainder, unit, tight, stable)
+        bounds = unit, tight, stable, self.drift, coarse
+        return Expected(output, slice(0, 1), value, remainder, *bounds, self.may_be_nan)

@@ -11,12 +11,14 @@ import jinja2
 from normbench import comparison
 from normbench.checking import headlines
 from normbench.errors import UsageError
-from normbench.records import FAILED
+from normbench.records import FAILED, INCOMPLETE
 from normbench.report import accuracy, bandwidth, drawing, grids, sources
 from normbench.show import changes
 from normbench.show.document import Document
-from normbench.show.failures import failure_parts, verdict_text, who
+from normbench.show.failures import failure_parts
+from normbench.show.grades import LEGEND, notes, shown_cells, who
 from normbench.show.style import text
+from normbench.show.verdicts import remarks, verdict_text
 from normbench.store import Run, facts
 from normbench.summary import counted, grouped, is_noisy, subject, verdicts
 
@@ -34,6 +36,7 @@ def page(runs: Sequence[Run]) -> bytes:
     )
     content = templates.get_template("page.html").render(
         runs=[_account(name, run) for name, run in named.items()],
+        legend=LEGEND,
         comparisons=_comparisons(named),
         bandwidth=_images(bandwidth.panels(timed, colours)),
         heat_maps=grids.heat_maps(timed),
@@ -74,9 +77,15 @@ def _account(name: str, run: Run) -> dict[str, Any]:
         "timed": len(timed),
         "untimed": _untimed(run),
         "checks": [
-            (backend, verdict_text(own), any(finding.fails for finding in own))
+            (
+                backend,
+                ". ".join([verdict_text(own).rstrip("."), " ".join(remarks(own))]).rstrip(". "),
+                any(finding.fails or finding.status == INCOMPLETE for finding in own),
+            )
             for backend, own in grouped(findings, who).items()
         ],
+        "row_notes": list(notes(run.rows)),
+        "notes": list(notes(shown_cells(findings))),
         "matrices": grids.check_matrices(run.checks),
         "failures": [
             (finding.fails, *failure_parts(finding, failures))

@@ -9,10 +9,20 @@ from typing import TypeVar
 
 from normbench.records import Checks, Finding, Row
 from normbench.report.sources import Source
-from normbench.show.failures import units_text, who
+from normbench.show.grades import bias_text, error_text, grade_text, who
 from normbench.show.style import duration, figure
 from normbench.store import Run, facts
-from normbench.summary import Standing, baseline_text, grouped, is_noisy, operation, worst
+from normbench.summary import (
+    Standing,
+    baseline_text,
+    by_operation,
+    dtypes_that_ran,
+    grouped,
+    is_noisy,
+    operation,
+    ran,
+    worst,
+)
 
 FEW_CASES = 40
 """With more, a heat map shows means, and the cases are folded away beneath it."""
@@ -88,6 +98,8 @@ def _case_cell(rows: Sequence[Row]) -> Cell:
     if row.status != "ok":
         return Cell(row.status, look=row.status, hint=row.detail[:300])
     time, place = "~" * is_noisy(row) + duration(row.median_us or 0.0), " best" * bool(row.place)
+    if row.grade == "coarse" or row.bias:  # A quick time that costs accuracy says so.
+        time = f"{time}, {grade_text(row)}"
     if not (row.speedup and row.speedup_low and row.speedup_high):
         return Cell(time, look=place)
     interval = f"{figure(row.speedup_low)}x to {figure(row.speedup_high)}x"
@@ -107,11 +119,9 @@ def _mean_cell(rows: Sequence[Row]) -> Cell:
 
 def check_matrices(checks: Checks) -> list[Grid]:
     """With several operations, the worst of them all comes first and each is folded beneath."""
-    graded = [finding for finding in checks.findings if finding.op]
-    each = [
-        _matrix(name, own, checks)
-        for name, own in grouped(graded, lambda f: f"{f.op} {f.direction}").items()
-    ]
+    groups = by_operation(checks.findings)
+    graded = [finding for own in groups.values() for finding in own]
+    each = [_matrix(name, own, checks) for name, own in groups.items()]
     return [_matrix(f"{len(each)} operations", graded, checks, each)] if len(each) > 1 else each
 
 
@@ -121,8 +131,8 @@ def _matrix(
     def kind(finding: Finding) -> Cell:
         return Cell(finding.kind, "" if finding.tier == "core" else finding.tier)
 
-    dtypes = ", ".join(dict.fromkeys(finding.dtype for finding in findings))
-    ordered = sorted(findings, key=lambda finding: finding.tier != "core")
+    dtypes, present = dtypes_that_ran(findings), grouped(filter(ran, findings), who)
+    ordered = sorted((f for f in findings if who(f) in present), key=lambda f: f.tier != "core")
     grid = _crossed(ordered, kind, who, _grade_cell, f"{name}, over {dtypes}")
     ops, rows = {(f.op, f.direction) for f in findings}, list(grid.rows)
     observed = grouped((p for p in checks.properties if (p.op, p.direction) in ops), who)
@@ -130,6 +140,8 @@ def _matrix(
         held = [[getattr(p, quality) for p in observed.get(name, ())] for name in grid.columns]
         cells = [Cell("yes" if all(values) else "no") if values else Cell() for values in held]
         rows.append((Cell(quality.replace("_", "-"), "property"), cells))
+    if any(biases := [bias_text(present[name]) for name in grid.columns]):
+        rows.append((Cell("rounding bias", "property"), list(map(Cell, biases))))
     return Grid(grid.title, grid.columns, rows, folded)
 
 
@@ -137,7 +149,7 @@ def _grade_cell(findings: Sequence[Finding]) -> Cell:
     finding = worst(findings)
     word = finding.grade or finding.status
     shown = word.upper() if finding.cause else word
-    return Cell(f"{shown} {units_text(finding.error_units)}".strip(), look=word, hint=finding.case)
+    return Cell(f"{shown} {error_text(finding)}".strip(), look=word, hint=finding.case)
 
 
 def environment(runs: Mapping[str, Run]) -> Grid:

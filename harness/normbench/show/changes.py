@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from normbench.comparison import VERDICTS, Change, Comparison
 from normbench.records import Finding, Row
 from normbench.show.document import Document, Section
-from normbench.show.failures import units_text, who
+from normbench.show.grades import grade_text, units_text, who
 from normbench.show.style import COLOURS, duration
 from normbench.summary import conditions, counted, grouped, operation, subject
 
@@ -92,12 +92,8 @@ def _statuses(pairs: Sequence[tuple[Row, Row]]) -> Section:
     return Section("Status", ("backend", "old", "new", "on"), rows)
 
 
-def _grade(record: Row | Finding) -> str:
-    return f"{record.grade or record.status} {units_text(record.error_units)}".strip()
-
-
 def _accuracy(pairs: Sequence[tuple[Row, Row]]) -> Section:
-    rows = [(new.backend, _grade(old), _grade(new), _case(new)) for old, new in pairs]
+    rows = [(new.backend, grade_text(old), grade_text(new), _case(new)) for old, new in pairs]
     return Section(
         "Accuracy: grade and worst error in units", ("backend", "old", "new", "on"), rows
     )
@@ -105,7 +101,12 @@ def _accuracy(pairs: Sequence[tuple[Row, Row]]) -> Section:
 
 def _findings(pairs: Sequence[tuple[Finding, Finding]]) -> Section:
     rows = [
-        (who(new), _grade(old), _grade(new), f"{new.kind}: {new.op} {new.direction}, {new.dtype}")
+        (
+            who(new),
+            grade_text(old),
+            grade_text(new),
+            f"{new.kind}: {new.op} {new.direction}, {new.dtype}",
+        )
         for old, new in pairs
     ]
     return Section("Checks: grade and worst error in units", ("backend", "old", "new", "on"), rows)

@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
 from normbench.checking import headlines
-from normbench.records import Checks, Difference, Finding, Property
-from normbench.show.failures import failure_parts, units_text, verdict_text, who
-from normbench.show.style import COLOURS, hanging, table, text
-from normbench.summary import grouped, worst
+from normbench.records import INCOMPLETE, Checks, Difference, Finding, Property
+from normbench.show.failures import failure_parts
+from normbench.show.grades import LEGEND, bias_text, error_text, notes, shown_cells, units_text, who
+from normbench.show.style import COLOURS, hanging, print_notes, table, text
+from normbench.show.verdicts import remarks, verdict_text
+from normbench.summary import by_operation, dtypes_that_ran, grouped, ran, worst
+from normbench.worker.session import backend_traceback
 
 _COLUMNS = 4
 
 
 def print_checks(console: Console, checks: Checks, excused: bool = True) -> None:
     """`excused` is whether to explain the failures that do not fail the command."""
-    graded = [finding for finding in checks.findings if finding.op]
-    for (op, direction), findings in grouped(graded, lambda f: (f.op, f.direction)).items():
-        dtypes = list(dict.fromkeys(finding.dtype for finding in findings))
-        console.print(text(f"\n{op} {direction}: grade and worst error in units", "bold"))
-        console.print(text(f"over {', '.join(dtypes)}", "dim"))
-        properties = [p for p in checks.properties if (p.op, p.direction) == (op, direction)]
+    matrices = by_operation(checks.findings)
+    for name, findings in matrices.items():
+        console.print(text(f"\n{name}: grade and worst error in units", "bold"))
+        console.print(text(f"over {dtypes_that_ran(findings)}", "dim"))
+        properties = [p for p in checks.properties if f"{p.op} {p.direction}" == name]
         for number, matrix in enumerate(_matrices(findings, properties)):
             console.line(min(number, 1))
             console.print(matrix)
+    if matrices:
+        console.print(text(f"\n{LEGEND}", "dim"))
+        print_notes(console, notes(shown_cells(checks.findings)))
     if checks.differences and checks.properties:
         console.print(text("\nHow far backends differ, in units", "bold"))
         console.print(_differences(checks.differences))
@@ -36,7 +42,7 @@ def print_checks(console: Console, checks: Checks, excused: bool = True) -> None
 def _matrices(
     findings: Sequence[Finding], properties: Sequence[Property]
 ) -> Iterator[RenderableType]:
-    backends = list(grouped(findings, who))
+    backends = [name for name, own in grouped(findings, who).items() if any(map(ran, own))]
     for start in range(0, len(backends), _COLUMNS):
         shown = backends[start : start + _COLUMNS]
         matrix = table("kind", *shown)
@@ -54,15 +60,16 @@ def _matrices(
             held = [{getattr(p, name) for p in observed.get(backend, ())} for backend in shown]
             answers = ["no" if False in values else "yes" if values else "" for values in held]
             matrix.add_row("  " + name.replace("_", "-"), *answers)
+        if observed:
+            by_backend = grouped(findings, who)
+            matrix.add_row("  rounding bias", *(bias_text(by_backend[name]) for name in shown))
         yield matrix
 
 
 def _cell(finding: Finding) -> Text:
     word = finding.grade or finding.status
-    shown = word.upper() if finding.cause else word
-    return text(
-        f"{shown:6} {units_text(finding.error_units):>5}".rstrip(), COLOURS.get(word, "dim")
-    )
+    shown = word.upper() if finding.cause or word == INCOMPLETE else word
+    return text(f"{shown:6} {error_text(finding):>5}".rstrip(), COLOURS.get(word, "dim"))
 
 
 def _differences(differences: Sequence[Difference]) -> RenderableType:
@@ -87,3 +94,13 @@ def _print_failures(console: Console, findings: Sequence[Finding]) -> None:
 def print_verdicts(console: Console, findings: Sequence[Finding]) -> None:
     for backend, own in grouped(findings, who).items():
         console.print(hanging(f"{backend}: ", verdict_text(own)))
+        for remark in remarks(own):
+            console.print(hanging("", remark, 2))
+
+
+def print_tracebacks(console: Console, errors: Mapping[str, Sequence[BaseException]]) -> None:
+    for backend, own in errors.items():
+        for error in own:
+            lines = traceback.format_exception(type(error), error, backend_traceback(error))
+            console.print(text(f"\n{backend} raised:", "bold red"))
+            console.print(text("".join(lines).rstrip()), soft_wrap=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
@@ -12,6 +13,8 @@ from rich.text import Text
 COLOURS = {
     "tight": "green",
     "stable": "yellow",
+    "coarse": "magenta",
+    "incomplete": "bold yellow",
     "wrong": "bold red",
     "crashed": "bold red",
     "timeout": "bold red",
@@ -43,6 +46,11 @@ def hanging(label: str, content: str, indent: int = 0) -> Table:
     grid.add_column(overflow="fold")
     grid.add_row(text(" " * indent + label), text(content))
     return grid
+
+
+def print_notes(console: Console, notes: Iterable[str]) -> None:
+    for note in notes:
+        console.print(hanging("- ", note), style="dim")
 
 
 def duration(microseconds: float) -> str:

@@ -8,12 +8,13 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from normbench.records import FAILED, Row
-from normbench.show.failures import units_text
-from normbench.show.style import COLOURS, duration, figure, hanging, table, text
+from normbench.show.grades import grade_text, notes
+from normbench.show.style import COLOURS, duration, figure, hanging, print_notes, table, text
 from normbench.summary import (
     Standing,
     baseline_text,
     conditions,
+    contested,
     grouped,
     is_noisy,
     operation,
@@ -40,6 +41,7 @@ def print_timings(console: Console, rows: Sequence[Row]) -> None:
         console.print(_cases(group))
     if present:
         console.print(text(f"\n{_LEGEND}", "dim"))
+        print_notes(console, notes(present))
 
 
 def _cases(rows: Sequence[Row]) -> RenderableType:
@@ -68,7 +70,7 @@ def _cases(rows: Sequence[Row]) -> RenderableType:
 
 def _cells(row: Row) -> list[Text | str]:
     name = text(_MARKS[row.place] + row.backend, "bold" if row.place else "")
-    accuracy = text(f"{row.grade} {units_text(row.error_units)}", COLOURS.get(row.grade, ""))
+    accuracy = text(grade_text(row) if row.grade else "", COLOURS.get(row.grade, ""))
     if row.median_us is None:
         return [name, "", text(row.status, COLOURS.get(row.status, "dim")), "", "", accuracy]
     gain = "baseline" if row.baseline == row.backend else ""
@@ -122,7 +124,9 @@ def _standings(rows: Sequence[Row]) -> RenderableType:
                 for s in each
             ]
             name = "  " * (len(sections) > 1) + backend
-            found.add_row(text(name), *gains, f"{Standing.of(own).wins}/{len(own)}")
+            places = [row.place for row in contested(section) if row.backend == backend]
+            wins = f"{places.count('fastest')}/{len(places)}" if places else ""
+            found.add_row(text(name), *gains, wins)
     return found
 
 

@@ -14,7 +14,7 @@ from normbench.errors import UsageError
 if TYPE_CHECKING:
     from normbench.host import Job, Survey
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "environment.json"
 Environment: TypeAlias = dict[str, Any]
 
@@ -41,7 +41,7 @@ def record(command: str, job: Job, surveys: Sequence[Survey]) -> Environment:
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "seed": job.settings.seed,
         "config": job.settings.stored(),
-        "input_hash": job.given.digest if job.given else "",
+        "input_hash": " ".join(file.digest for file in job.given.values()),
         "hosts": hosts,
     }
     return dict(json.loads(json.dumps(found)))
@@ -84,6 +84,8 @@ def require_same(old: Environment, new: Environment) -> None:
 
     def essence(found: Environment) -> Environment:
         config = {key: value for key, value in found["config"].items() if key != "timeout"}
+        if isinstance(path := config.get("input"), str):  # Format 1 held one file, or "".
+            config["input"] = [path] if path else []
         hosts = {name: host for name, host in found["hosts"].items() if name in new["hosts"]}
         return {"config": config, "input file": found["input_hash"], "hosts": hosts}
 

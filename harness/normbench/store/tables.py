@@ -17,6 +17,8 @@ from normbench.errors import UsageError
 
 Record = TypeVar("Record")
 _SEPARATORS = {";": "semicolons", "\t": "tabs"}
+_SINCE_FORMAT_2 = ("reason", "relative_error", "bias", "declined", "conventions")
+"""The columns that a file of format 1 lacks. They read as empty."""
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 
 
@@ -64,7 +66,8 @@ def read(
     """The records in a file, which a spreadsheet may have saved again. `fault` objects to one."""
     frame, adapter = _frame(path), pydantic.TypeAdapter(kind)
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-    if missing := [field.name for field in fields if field.name not in frame.columns]:
+    required = [field.name for field in fields if field.name not in _SINCE_FORMAT_2]
+    if missing := [name for name in required if name not in frame.columns]:
         raise UsageError(f"{path} lacks the columns {', '.join(missing)}")
     blank = {field.name: "" for field in fields if field.type == "str"}
     records: list[Record] = []

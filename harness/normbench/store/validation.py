@@ -9,7 +9,7 @@ import pydantic
 
 from normbench.errors import UsageError
 from normbench.grading import GRADES
-from normbench.records import STATUSES, Finding, Row
+from normbench.records import INCOMPLETE, STATUSES, Finding, Row
 from normbench.store.environment import Environment
 
 _INTERVALS = (
@@ -50,7 +50,7 @@ def fault(record: object) -> str:
     """What is wrong with a record, or nothing."""
     if not isinstance(record, Row | Finding):
         return ""
-    if record.status not in STATUSES + ("skipped",) * isinstance(record, Finding):
+    if record.status not in STATUSES + ("skipped", INCOMPLETE) * isinstance(record, Finding):
         return f"{record.status!r} is not a status"
     if record.grade not in ("", *GRADES):
         return f"{record.grade!r} is not a grade"

@@ -24,6 +24,15 @@ class Entry:
     extra_bytes: int | None = None
     seconds: list[float] = field(default_factory=list)
     """Per call, for each round."""
+    reason: str = ""
+    relative_error: float | None = None
+    bias: float | None = None
+
+    def biased(self, steps: float, detail: str) -> Entry:
+        """With a rounding bias, which is never tight."""
+        if self.status != "ok" or self.reason:
+            return replace(self, bias=steps)
+        return replace(self, grade="stable", reason="bias", bias=steps, detail=detail)
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,8 @@ class Measurement:
         rows = []
         for name, entry in self.entries.items():
             row = Row(**key, host=self.host, backend=name, status=entry.status, detail=entry.detail)
-            row = replace(row, grade=entry.grade, error_units=entry.units)
+            row = replace(row, grade=entry.grade, error_units=entry.units, reason=entry.reason)
+            row = replace(row, relative_error=entry.relative_error, bias=entry.bias)
             if name in timed:
                 place = "" if name not in leaders else "tie" if len(leaders) > 1 else "fastest"
                 row = replace(self._with_times(row, entry, baseline), place=place)

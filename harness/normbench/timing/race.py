@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from normbench import bias
 from normbench.checking.trial import Trial, judge_outcomes
 from normbench.config import Settings
 from normbench.corpus import Case
+from normbench.grading import GRADES
 from normbench.inputs import Inputs
+from normbench.timing import shortcuts
 from normbench.timing.measurement import Entry
 from normbench.timing.rounds import alternate
 from normbench.values import generator
@@ -66,16 +70,29 @@ class Race:
                 self._update(name, first_call_seconds=opening.seconds)
         for name, trial in judge_outcomes(case, outcomes)[0].items():
             self._grade(name, trial, "")
+            if trial.status == "ok" and self.workload.input == "normal":
+                found = map(bias.measure, case.steps, outcomes[name].results)
+                if leaning := next(filter(None, found), None):
+                    self.entries[name] = self.entries[name].biased(leaning.steps, str(leaning))
 
     def _grade(self, name: str, trial: Trial, when: str) -> None:
-        entry = self.entries[name]
-        units = max(trial.verdict.units, entry.units or 0.0)
+        entry, verdict = self.entries[name], trial.verdict
+        units = max(verdict.units, entry.units or 0.0)
         if trial.status != "ok":
-            self.entries[name] = Entry(trial.status, when + trial.detail, trial.grade, units)
-        elif entry.status == "ok":
-            self._update(
-                name, grade="stable" if entry.grade == "stable" else trial.grade, units=units
+            detail = when + trial.detail
+            self.entries[name] = Entry(
+                trial.status, detail, trial.grade, units, reason=trial.reason
             )
+        elif entry.status == "ok":
+            self._update(name, units=units)
+            if not entry.grade or GRADES.index(trial.grade) > GRADES.index(entry.grade):
+                self._update(name, grade=trial.grade, detail=trial.detail if trial.reason else "")
+                self._update(name, reason=trial.reason, relative_error=verdict.relative_error)
+
+    def _disqualify(self, name: str, reason: str, detail: str) -> None:
+        entry = self.entries[name]
+        if detail and entry.status == "ok":
+            self.entries[name] = Entry("wrong", detail, "wrong", entry.units, reason=reason)
 
     def _time(self, baselines: Sequence[str], settings: Settings) -> None:
         names, rng = [*self._running(), COPY], generator(settings.seed, "order")
@@ -99,4 +116,8 @@ class Race:
                     self._grade(name, trial, f"{when}, ")
                 if closing.changed:
                     detail = f"while it was timed, it wrote to the memory of {closing.changed}"
-                    self.entries[name] = Entry("wrong", detail, "wrong", self.entries[name].units)
+                    self._disqualify(name, "inputs-intact", detail)
+            self._disqualify(name, "cached", shortcuts.cached(partial(self._ask, name, "poke")))
+        for name in self._running():
+            times = self.entries[name].seconds, self.entries[COPY].seconds
+            self._disqualify(name, "too-fast", shortcuts.unbelievable(*times, self.method.device))

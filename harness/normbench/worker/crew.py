@@ -20,18 +20,25 @@ class Crew:
     def __init__(self, specs: Mapping[str, str], timeout: float, in_process: bool) -> None:
         self._specs, self._timeout, self._in_process = specs, timeout, in_process
         self._workers: dict[str, Worker] = {}
+        self._terms = 0, False
+        self.errors: dict[str, list[BaseException]] = {}
+        """What each dismissed backend raised, if it ran in this process."""
 
-    def workers(self, labels: Iterable[str], threads: int) -> dict[str, Worker]:
+    def workers(
+        self, labels: Iterable[str], threads: int, timed: bool = False
+    ) -> dict[str, Worker]:
         """These backends' workers. New ones start side by side."""
         labels = list(labels)
-        self.dismiss([label for label, w in self._workers.items() if w.threads != threads])
+        if (threads, timed) != self._terms:
+            self.dismiss()
+            self._terms = threads, timed
         for label in labels:
             if label not in self._workers:
                 spec = self._specs.get(label, label)
                 self._workers[label] = (
                     Worker(spec, threads)
                     if self._in_process
-                    else Process(spec, threads, self._timeout)
+                    else Process(spec, threads, self._timeout, timed)
                 )
         return {label: self._workers[label] for label in labels}
 
@@ -39,4 +46,5 @@ class Crew:
         """Stop these workers, or all."""
         for label in list(self._workers if labels is None else labels):
             if worker := self._workers.pop(label, None):
+                self.errors.setdefault(label, []).extend(worker.errors.values())
                 worker.stop()

@@ -21,7 +21,7 @@ class Graph:
             if "OutOfMemory" in type(error).__name__:
                 raise
             detail = f"cannot be captured in a CUDA graph: {error}"
-            raise Failure("unsupported", detail, fatal=True) from error
+            raise Failure("unsupported", detail, fatal=True, declared=True) from error
         self.poison()
 
     def poison(self) -> None:

@@ -41,6 +41,7 @@ def load(source: Source) -> tuple[Backend, Description]:
         tuple(backend.directions),
         tuple(backend.dtypes),
         {device: backend.unavailable(device) or "" for device in backend.devices},
+        backend.backward_by_autograd,
         backend.tight,
         backend.by_default,
         backend.writes_out,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from normbench.inputs import Inputs
 from normops.ops import Array, Op
 
 Results: TypeAlias = list[Array]
@@ -14,11 +15,15 @@ Results: TypeAlias = list[Array]
 class Failure(Exception):
     """A request that gave no result. `status` is one of those in results.csv."""
 
-    def __init__(self, status: str, detail: str, fatal: bool = False) -> None:
-        super().__init__(status, detail, fatal)
+    def __init__(
+        self, status: str, detail: str, fatal: bool = False, declared: bool = False
+    ) -> None:
+        super().__init__(status, detail, fatal, declared)
         self.status, self.detail = status, detail
         self.fatal = fatal
         """Whether the worker's process is lost."""
+        self.declared = declared
+        """Whether the call lay outside what the backend says it takes, and so was never made."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Description:
     dtypes: tuple[str, ...]
     devices: dict[str, str]
     """For each device that it takes: why it cannot run there now, or nothing."""
+    backward_by_autograd: bool
     tight: bool
     by_default: bool
     writes_out: bool
@@ -49,6 +55,7 @@ class Outcome:
     """What some calls returned, and what else they did."""
 
     results: list[Results]
+    """For each call. A case with repeats may have two sets for its one call."""
     changed: str = ""
     """The operand that was written to."""
     disturbed: bool = False
@@ -71,3 +78,13 @@ class Closing:
     """Results whose bits differ from the first call's, by when they were seen."""
     changed: str
     extra_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Poke:
+    """A call after one element of an operand was changed, beside a call after none was."""
+
+    rows: list[tuple[Inputs, Array]]
+    """For each operation: the call on the changed row alone, and that row of y or dx."""
+    seconds: float
+    seconds_unchanged: float

@@ -10,16 +10,19 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
+import traceback
 import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import psutil
 
 from normbench.worker import pipes
 from normbench.worker.messages import Description, Failure
 from normbench.worker.session import Session
+from normbench.worker.watchdog import Watchdog
 from normops.registry import Source
 
 _START_SECONDS = 15.0
@@ -33,6 +36,8 @@ class Worker:
         self.source, self.threads = source, threads
         self._description: Description | None = None
         self._session = Session()
+        self.errors: dict[object, BaseException] = {}
+        """What the backend raised in this process: the first error from each place."""
 
     def describe(self) -> Description:
         """Load the backend, unless it is loaded."""
@@ -46,11 +51,27 @@ class Worker:
 
     def ask(self, request: str, *arguments: Any) -> Any:
         """Call a method of the worker's Session. Raises Failure."""
+        return self.begin(request, *arguments)()
+
+    def begin(self, request: str, *arguments: Any) -> Callable[[], Any]:
+        """As `ask`, but gives a function that waits for the reply. Others may work meanwhile."""
         self.describe()
-        return self._request(request, *arguments)
+        return self._send(request, arguments)
 
     def _request(self, request: str, *arguments: Any) -> Any:
-        return self._session.serve(request, arguments)
+        return self._send(request, arguments)()
+
+    def _send(self, request: str, arguments: Sequence[Any]) -> Callable[[], Any]:
+        return partial(self._serve, request, arguments)
+
+    def _serve(self, request: str, arguments: Sequence[Any]) -> Any:
+        try:
+            return self._session.serve(request, arguments)
+        except Failure as failure:
+            if failure.status == "crashed" and (error := failure.__cause__):
+                *_, innermost = traceback.extract_tb(error.__traceback__)
+                self.errors.setdefault((innermost.filename, innermost.lineno), error)
+            raise
 
     def stop(self) -> None:
         """End the process, if the worker has one. The next request starts another."""
@@ -71,56 +92,63 @@ class Process(Worker):
     Between requests it is suspended: an idle thread pool spins, and would slow the others.
     """
 
-    def __init__(self, source: str, threads: int | None, timeout: float) -> None:
+    def __init__(self, source: str, threads: int | None, timeout: float, timed: bool) -> None:
         super().__init__(source, threads)
+        # Checks run side by side, so there an idle OpenMP team must sleep and not spin.
+        self._environment = {} if timed else {"OMP_WAIT_POLICY": "PASSIVE"}
+        if threads:
+            self._environment |= {f"{name}_NUM_THREADS": str(threads) for name in _THREAD_VARIABLES}
         self._timeout, self._printed = timeout, ""
         self._child: subprocess.Popen[bytes] | None = None
         self._start()
 
     def _start(self) -> subprocess.Popen[bytes]:
         if self._child is None:
-            settings = {f"{name}_NUM_THREADS": str(self.threads) for name in _THREAD_VARIABLES}
             self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
             self._child = subprocess.Popen(
                 [sys.executable, "-Wignore", "-Pum", "normbench.worker", str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env={**os.environ, **(settings if self.threads else {}), "PYTHONHASHSEED": "0"},
+                env={**os.environ, **self._environment, "PYTHONHASHSEED": "0"},
                 process_group=0,  # Ctrl-C is for the harness alone.
             )
             self._handle = psutil.Process(self._child.pid)
             self._end = weakref.finalize(self, _end, self._child, self._log)
         return self._child
 
-    def _request(self, request: str, *arguments: Any) -> Any:
-        child, expired = self._start(), threading.Event()
-        grace = self._description.compile_seconds if self._description else _START_SECONDS
+    def _send(self, request: str, arguments: Sequence[Any]) -> Callable[[], Any]:
+        child = self._start()
+        self._pause(False)
+        self._watched(child, partial(pipes.send, (request, arguments), child.stdin))
+        return partial(self._receive, child)
 
-        def expire() -> None:
-            expired.set()
-            _kill(child)
-
-        alarm = threading.Timer(self._timeout + grace, expire)
-        alarm.daemon = True
-        alarm.start()
-        try:
-            self._pause(False)
-            pipes.send((request, arguments), child.stdin)
-            reply = pipes.receive(child.stdout)
-            self._pause(True)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            code = child.wait()
-            reply = Failure("crashed", self._cause_of_death(code), fatal=True)
-            if expired.is_set():
-                reply = Failure("timeout", f"no answer in {alarm.interval:g} s", fatal=True)
-        finally:
-            alarm.cancel()
+    def _receive(self, child: subprocess.Popen[bytes]) -> Any:
+        reply = self._watched(child, partial(pipes.receive, child.stdout))
+        self._pause(True)
         if isinstance(reply, Failure):
-            if reply.fatal:
-                self.stop()
-            raise reply
+            self._fail(reply)
         return reply
+
+    def _watched(self, child: subprocess.Popen[bytes], transfer: Callable[[], Any]) -> Any:
+        """Raises Failure if the process dies, or keeps the transfer waiting too long."""
+        grace = self._description.compile_seconds if self._description else _START_SECONDS
+        death = ""
+        with Watchdog(self._timeout + grace, partial(_kill, child)) as watchdog:
+            try:
+                reply = transfer()
+            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+                death = self._cause_of_death(child.wait())
+        if watchdog.expired:
+            self._fail(Failure("timeout", f"no answer in {watchdog.seconds:g} s", fatal=True))
+        if death:
+            self._fail(Failure("crashed", death, fatal=True))
+        return reply
+
+    def _fail(self, failure: Failure) -> NoReturn:
+        if failure.fatal:
+            self.stop()
+        raise failure
 
     def _cause_of_death(self, code: int) -> str:
         cause = f"its process exited with status {code}"

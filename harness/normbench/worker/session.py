@@ -6,9 +6,9 @@ import math
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
-import psutil
 import threadpoolctl
 
 import normbench
@@ -16,8 +16,9 @@ import normops
 from normbench.inputs import Inputs
 from normbench.worker import devices, loading
 from normbench.worker.graphs import Graph
-from normbench.worker.messages import Closing, Description, Failure, Opening, Outcome
-from normbench.worker.stage import Stage, all_same, copied, flatten
+from normbench.worker.messages import Closing, Description, Failure, Opening, Outcome, Poke
+from normbench.worker.stacking import StackedStage
+from normbench.worker.stage import Stage, all_same, copied
 from normbench.worker.stopwatch import Method, Stopwatch
 from normops import (
     UnavailableError,
@@ -28,7 +29,7 @@ from normops import (
     registry,
 )
 from normops.frameworks import Framework
-from normops.ops import PARAMETERS, Problem
+from normops.ops import Problem
 from normops.registry import Source
 
 _OUR_FOLDERS = {Path(package.__file__ or "").parent for package in (normbench, normops)}
@@ -68,6 +69,9 @@ class Session:
     def execute(self, steps: Sequence[Inputs], where: str, graph: bool) -> Outcome:
         """Make the calls in turn, holding on to their results."""
         framework = self._framework(where)
+        if graph and self._backend.backward_by_autograd and steps[0].op.direction == "backward":
+            detail = "autograd runs on the forward's stream, which no graph can capture"
+            raise Failure("unsupported", detail, declared=True)
         device, stage = devices.get(where, framework.name), Stage(steps[:1], framework, where)
         held, results, changed = [], [], ""
         pool.set_poisoned(True)
@@ -80,7 +84,7 @@ class Session:
                 call = stage.bind(self._backend)
                 _poison_free_memory(stage.problems()[0])
                 call = Graph(device, call) if graph else call
-                held.append((call, call()))
+                held.append((call, stage.finished(call())))
                 device.wait()
                 results += copied(stage.fetch(held[-1][1]))
                 changed = changed or stage.changed()
@@ -90,23 +94,12 @@ class Session:
         return Outcome(results, changed, not all_same(now, results))
 
     def execute_stacked(self, step: Inputs, where: str, repeats: int) -> Outcome:
-        """Make one call on `repeats` times the rows, and return the results of the last ones."""
-        framework, x = self._framework(where), step.x
-        stage, shape = Stage([step], framework, where), (repeats * x.shape[0], *x.shape[1:])
-        operands = dict(stage.operands[0])
-        stacked = [name for name in operands if name not in PARAMETERS]
-        size = (len(stacked) + len(step.op.outputs)) * math.prod(shape) * x.itemsize
-        if where == "cpu" and size > psutil.virtual_memory().available:
-            raise MemoryError(f"needs {size / 1e9:.0f} GB")
-        for name in stacked:
-            whole = framework.allocator(shape, x.dtype, stage.problems()[0].x.device)()
-            whole.reshape(repeats, *x.shape)[...] = operands[name]
-            operands[name] = whole
-        if reason := self._backend.unsupported(Problem.of(step.op, framework, operands)):
-            raise UnsupportedError(reason)
-        returned = self._backend.bind(step.op, operands, step.eps)()
-        devices.get(where, framework.name).wait()
-        return Outcome(copied(stage.fetch(tuple(r[-x.shape[0] :] for r in flatten(returned)))))
+        """Make one large call, in which the middle entry of the first axis is repeated."""
+        framework = self._framework(where)
+        Stage([step], framework, where).require_taken(self._backend)  # Before the work of stacking.
+        stage = StackedStage(step, framework, where, repeats)
+        results = stage.run(self._backend, devices.get(where, framework.name).wait)
+        return Outcome(copied(results), stage.changed())
 
     def open(self, calls: Sequence[Inputs], method: Method) -> None:
         self._stopwatch = Stopwatch(self._backend, self._framework(method.device), calls, method)
@@ -119,6 +112,9 @@ class Session:
 
     def close(self) -> Closing:
         return self._stopwatch.close()
+
+    def poke(self) -> Poke:
+        return self._stopwatch.poke()
 
     def forget(self) -> None:
         """Free the memory of the case that was timed."""
@@ -139,6 +135,14 @@ def _poison_free_memory(problem: Problem) -> None:
         array[...] = math.nan
 
 
+def backend_traceback(error: BaseException) -> TracebackType | None:
+    """The error's traceback, from the first frame that is not the project's own."""
+    entry = error.__traceback__
+    while entry and _OUR_FOLDERS & set(Path(entry.tb_frame.f_code.co_filename).parents):
+        entry = entry.tb_next
+    return entry
+
+
 def _failure(error: BaseException) -> Failure:
     for kind, status in [
         (UnsupportedError, "unsupported"),
@@ -150,11 +154,7 @@ def _failure(error: BaseException) -> Failure:
     text = f"{type(error).__name__}: {error}"
     if isinstance(error, MemoryError) or "OutOfMemory" in text or "allocate memory" in text:
         return Failure("out_of_memory", text)
-    theirs = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if _OUR_FOLDERS.isdisjoint(Path(frame.filename).parents)
-    ]
+    theirs = traceback.extract_tb(backend_traceback(error))
     place = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
     # After a fault on the device, every later CUDA call of the process fails too.
     return Failure("crashed", text + place, fatal="cuda" in text.lower())

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from normbench.inputs import Inputs, Placed
-from normbench.worker.messages import Results
-from normops import Backend, UnsupportedError, frameworks
+from normbench.worker.messages import Failure, Results
+from normops import Backend, frameworks
 from normops.frameworks import Framework
 from normops.ops import Array, Problem
 
@@ -40,7 +40,8 @@ class Stage:
         except RuntimeError:
             if min(placed.layout.strides) >= 0:
                 raise
-            raise UnsupportedError(f"{self.framework.name} has no negative strides") from None
+            detail = f"{self.framework.name} has no negative strides"
+            raise Failure("unsupported", detail, declared=True) from None
 
     def fits(self, calls: Sequence[Inputs]) -> bool:
         """Whether these calls differ from the staged ones in values and eps alone."""
@@ -60,12 +61,16 @@ class Stage:
         pairs = zip(self.calls, self.operands, strict=True)
         return [Problem.of(call.op, self.framework, operands) for call, operands in pairs]
 
+    def require_taken(self, backend: Backend) -> None:
+        for problem in self.problems():
+            if reason := backend.unsupported(problem):
+                raise Failure("unsupported", reason, declared=True)
+
     def bind(self, backend: Backend, into_out: bool = False) -> Callable[[], Any]:
         """One function that makes all the calls. For several, it lists their results."""
+        self.require_taken(backend)
         bound = []
         for call, operands, problem in zip(self.calls, self.operands, self.problems(), strict=True):
-            if reason := backend.unsupported(problem):
-                raise UnsupportedError(reason)
             out = problem.allocators()[0]() if into_out else None
             bound.append(backend.bind(call.op, operands, call.eps, out))
         return bound[0] if len(bound) == 1 else lambda: [call() for call in bound]
@@ -78,13 +83,26 @@ class Stage:
                 return names[placed]
         return ""
 
+    def is_array(self, result: Any) -> bool:
+        """Whether it is a plain array of the framework. Any other type could put off its work."""
+        return type(result) in self.framework.signatures
+
+    def finished(self, returned: Any) -> Any:
+        """`returned`, where whatever NumPy can convert is converted, and so is computed."""
+        if _holds_results(returned):
+            return tuple(map(self.finished, returned))
+        convertible = self.framework.name == "numpy" and hasattr(returned, "dtype")
+        if convertible and frameworks.of(returned) is self.framework:
+            return np.asarray(returned)
+        return returned
+
     def fetch(self, returned: Any) -> list[Results]:
         """What `bind`'s function returned, on the host. It may still share the backend's memory."""
         each = [returned] if len(self.calls) == 1 else returned
-        return [[self._host(result) for result in flatten(results)] for results in each]
+        return [[self.host(result) for result in flatten(results)] for results in each]
 
-    def _host(self, result: Any) -> Array:
-        if not hasattr(result, "dtype") or frameworks.of(result) is not self.framework:
+    def host(self, result: Any) -> Array:
+        if not self.is_array(result):
             return f"a {type(result).__module__}.{type(result).__name__}".replace("builtins.", "")
         return self.framework.to_numpy(result)
 
@@ -93,12 +111,17 @@ def distinct_operands(calls: Sequence[Inputs]) -> list[Placed]:
     return list(dict.fromkeys(placed for call in calls for placed in call.operands.values()))
 
 
-def flatten(returned: Any) -> list[Any]:
-    """The arrays in a result, or in a tuple or list of results."""
-    if isinstance(returned, tuple) or (
+def _holds_results(returned: Any) -> bool:
+    """A list of numbers is one wrong result, not several."""
+    return isinstance(returned, tuple) or (
         isinstance(returned, list)
         and all(hasattr(r, "dtype") or type(r) is tuple for r in returned)
-    ):
+    )
+
+
+def flatten(returned: Any) -> list[Any]:
+    """The arrays in a result, or in a tuple or list of results."""
+    if _holds_results(returned):
         return [array for part in returned for array in flatten(part)]
     return [returned]
 

@@ -18,8 +18,9 @@ from normbench.values import generator
 from normbench.worker import devices
 from normbench.worker.devices import Call
 from normbench.worker.graphs import Graph
-from normbench.worker.messages import Closing, Opening, Outcome, Results
-from normbench.worker.stage import PAGE, Stage, all_same, copied, distinct_operands
+from normbench.worker.messages import Closing, Opening, Outcome, Poke, Results
+from normbench.worker.poking import PokedRow
+from normbench.worker.stage import PAGE, Stage, all_same, copied, distinct_operands, flatten
 from normops import Backend, UnsupportedError
 from normops.frameworks import Framework
 from normops.ops import PARAMETERS, Array
@@ -66,18 +67,27 @@ class Stopwatch:
         self.verified: list[Results] | None = None
         self.suspect: tuple[float, list[Results]] | None = None
         self.rounds, self.each = 0, math.inf
+        self.converts = False
+        """Whether its results may be unfinished, so that their conversion is timed too."""
 
     def _stage(self) -> Stage:
         shifts = LINE * self._rng.integers(0, PAGE // LINE, 8)
         return Stage(self.calls, self.framework, self.method.device, shifts.tolist())
 
     def _bind(self, stage: Stage) -> Call:
-        return stage.bind(self.backend, self.method.mode == "out")
+        call = stage.bind(self.backend, self.method.mode == "out")
+        return (lambda: stage.finished(call())) if self.converts else call
+
+    def _fetch(self, returned: Any) -> list[Results]:
+        stage = self.stages[0]
+        return stage.fetch(stage.finished(returned) if self.backend.waits else returned)
 
     def first(self) -> Opening:
         """Make the first call. Later results are compared with it."""
         stage, start = self.stages[0], time.perf_counter()
         returned = self._bind(stage)()
+        self.converts = not (self.backend.waits or all(map(stage.is_array, flatten(returned))))
+        returned = stage.finished(returned)
         self.device.wait()
         seconds = time.perf_counter() - start
         self.verified = copied(stage.fetch(returned))
@@ -113,7 +123,7 @@ class Stopwatch:
         if self.verified is not None:
             small = self.calls[0].operands["x"].buffer.nbytes <= ALWAYS_COMPARED
             if small or self.rounds.bit_count() == 1:
-                self._compare(self.stages[0].fetch(returned), self.verified)
+                self._compare(self._fetch(returned), self.verified)
         return seconds
 
     def _warm_round(self) -> tuple[float, Any]:
@@ -145,7 +155,7 @@ class Stopwatch:
                 self.suspect = distance, copied(results)
 
     def close(self) -> Closing:
-        """A last call on other values in the same buffers, which a cached answer gets wrong."""
+        """A call on other values in the same buffers, which an answer kept by address fails."""
         assert self.verified is not None
         changed = next(filter(None, (stage.changed() for stage in self.stages)), "")
         suspects = {"while it was timed": self.suspect[1]} if self.suspect else {}
@@ -157,10 +167,24 @@ class Stopwatch:
         stage.fill(_mirrored(self.calls, by_rows))
         returned = self._replayed(self._bind(stage))()
         self.device.wait()
-        results = [[_mirror(r, by_rows) for r in call] for call in stage.fetch(returned)]
+        results = [[_mirror(r, by_rows) for r in call] for call in self._fetch(returned)]
         if not all_same(results, self.verified):
             suspects["on new values after it was timed"] = results
+        self._row = PokedRow(stage, self._rng)
         return Closing(suspects, changed, peak)
+
+    def poke(self) -> Poke:
+        """After `close`: a call with one element changed, and one with none, in either order."""
+        stage, seconds, rows = self.stages[0], {}, list[tuple[Inputs, Array]]()
+        if self.each < SLOW_SECONDS:
+            self._bind(stage)()
+        for anew in self._rng.permutation([False, True]).tolist():
+            self._row.write(anew)
+            seconds[anew], returned = self.device.timed(self._bind(stage))
+            found = self._row.among(self._fetch(returned))
+            rows = found if anew else rows
+            del returned
+        return Poke(rows, seconds[True], seconds[False])
 
 
 def _repeat(call: Call, count: int) -> Any:

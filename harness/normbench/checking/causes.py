@@ -1,0 +1,232 @@
+"""The usual causes of failing each kind, and what must be seen before one is stated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from normops.ops import Op
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a failure shows."""
+
+    op: Op
+    crashed: bool = False
+    output: str = ""
+    """The result with the worst element."""
+    not_finite: bool = False
+    """Whether that element, or its right value, is NaN or infinite."""
+    statistic: str = ""
+    """ "mean" or "variance", if an error in that one number explains the worst row of y."""
+    later_call: bool = False
+    """Whether the first call of the case was right."""
+
+
+@dataclass(frozen=True)
+class Cause:
+    kinds: tuple[str, ...]
+    text: str
+    condition: str = ""
+    """The condition of the case without which the kernel must pass. See `Experiments`."""
+    fits: Callable[[Evidence], bool] = lambda seen: True
+    explains_a_crash: bool = False
+
+
+def _cause(
+    kinds: str,
+    text: str,
+    condition: str = "",
+    fits: Callable[[Evidence], bool] = lambda seen: True,
+    crash: bool = False,
+) -> Cause:
+    return Cause(tuple(kinds.split()), text, condition, fits, crash)
+
+
+def _in_the_variance(seen: Evidence) -> bool:
+    """A backward shows no single statistic, so there it is enough that dbeta is not at fault."""
+    if seen.op.direction == "backward":
+        return seen.op.centred and seen.output != "dbeta"
+    return seen.op.centred and (seen.statistic == "variance" or seen.not_finite)
+
+
+def _in_the_mean(seen: Evidence) -> bool:
+    return seen.op.centred and (seen.statistic == "mean" or seen.output in ("dx", "dgamma"))
+
+
+def _in_a_statistic(seen: Evidence) -> bool:
+    return bool(seen.statistic) or seen.not_finite or seen.output in ("dx", "dgamma")
+
+
+def _in_a_sum_over_rows(seen: Evidence) -> bool:
+    return seen.output in ("dgamma", "dbeta")
+
+
+# Of a kind's causes, the first that fits is stated. {output} is the result at fault, and
+# {parameters} those that the operation has.
+CAUSES = [
+    _cause("examples", "The formula differs from the documented one."),
+    _cause("ordinary", "The formula is wrong, or part of it is computed in too narrow a type."),
+    _cause(
+        "offset",
+        "Cancellation: the variance is computed as E[x^2] - mean^2. Subtract the mean first.",
+        "values",
+        _in_the_variance,
+    ),
+    _cause("offset", "The mean is summed or held in too narrow a type.", "values", _in_the_mean),
+    _cause(
+        "constant",
+        "A constant row has no variance, and rounding made it negative.",
+        "values",
+        lambda seen: seen.op.centred and seen.not_finite,
+    ),
+    _cause(
+        "constant",
+        "A constant row has no variance, so what rounding leaves of x - mean is magnified.",
+        "values",
+        _in_the_mean,
+    ),
+    _cause(
+        "nearly-constant",
+        "A variance near or below eps is lost in rounding, or is clamped.",
+        "values",
+        _in_the_variance,
+    ),
+    _cause(
+        "outliers",
+        "One large value spoils the sums, or a shift taken from the first values is poor.",
+        "values",
+        _in_the_variance,
+    ),
+    _cause("outliers", "One large value spoils the sums.", "values", _in_a_statistic),
+    _cause(
+        "accumulator", "Sums or squares are held in too narrow a type.", "values", _in_a_statistic
+    ),
+    _cause(
+        "eps",
+        "eps is ignored, fixed, added outside the root, or rounded away.",
+        "values",
+        _in_a_statistic,
+    ),
+    _cause(
+        "non-finite",
+        "NaN or infinity is dropped, as fast-math and max() do, or it spreads to other rows.",
+        "values",
+        lambda seen: seen.not_finite,
+    ),
+    _cause("parameters", "An absent {parameters} is mishandled.", "absent", crash=True),
+    _cause("parameters", "{parameters} is mishandled where it is zero, tiny or large.", "values"),
+    _cause(
+        "mixed-dtypes",
+        "{parameters} is read as if it had x's dtype, or is rounded to it.",
+        "dtypes",
+        crash=True,
+    ),
+    _cause(
+        "residual",
+        "dresidual must be added to dx last, and left out of everything else.",
+        fits=lambda seen: seen.output == "dx",
+    ),
+    _cause(
+        "residual",
+        "What is normalised must be x + residual, either before its rounding or after.",
+        "values",
+        lambda seen: seen.output == "y",
+    ),
+    _cause(
+        "gradient-sums",
+        "{output} drops a block of rows, or is summed in too narrow a type.",
+        "rows",
+        _in_a_sum_over_rows,
+    ),
+    _cause(
+        "narrow-gradients",
+        "{output} is summed in 16 bits. Use float32.",
+        "rows",
+        _in_a_sum_over_rows,
+    ),
+    _cause(
+        "narrow-gradients",
+        "rstd is saved in 16 bits, and overflows. Use float32.",
+        "values",
+        lambda seen: seen.not_finite,
+    ),
+    _cause(
+        "large-offset",
+        "Rounding the mean costs more than the spread of the row.",
+        "values",
+        lambda seen: seen.op.centred and _in_a_statistic(seen),
+    ),
+    _cause("huge", "A square, a sum or a product overflows. Scale the row first.", "values"),
+    _cause("tiny", "The squares underflow, or subnormal numbers are flushed to zero.", "values"),
+    _cause(
+        "width-one lone-gradient",
+        "A lone value is its own mean, so xhat is exactly zero. x * rstd - mean * rstd is not.",
+        fits=lambda seen: _in_the_mean(seen) and not seen.not_finite,
+    ),
+    _cause(
+        "widths wide very-wide",
+        "The tail of a row is mishandled: padding enters the sums, or a store runs over.",
+        "tail",
+        crash=True,
+    ),
+    _cause(
+        "widths wide very-wide",
+        "The row does not fit the kernel's block or buffer, or a long sum drifts.",
+        "great-width",
+        crash=True,
+    ),
+    _cause(
+        "row-counts",
+        "A block of rows is dropped, or the split among threads leaves a gap.",
+        "rows",
+        crash=True,
+    ),
+    _cause(
+        "many-rows", "A grid dimension or a 16-bit row index stops at 65,535.", "grid", crash=True
+    ),
+    _cause("tall", "A row index or a launch grid overflows.", "grid", crash=True),
+    _cause("large", "An offset is computed in 32 bits, and wraps.", "rows", crash=True),
+    _cause("ranks", "Three axes are assumed, or the wrong one is normalised.", "rows", crash=True),
+    _cause(
+        "empty",
+        "An empty batch launches no blocks, or divides by its row count.",
+        "rows",
+        crash=True,
+    ),
+    _cause(
+        "layouts",
+        "Strides or a view's offset are ignored. Follow them, or declare `strided=False`.",
+        "layout",
+        crash=True,
+    ),
+    _cause("alignment", "Vector loads assume that a pointer is aligned.", "layout", crash=True),
+    _cause(
+        "all-written",
+        "Part of the result is never written, and holds whatever was in that memory.",
+        fits=lambda seen: seen.not_finite or seen.later_call,
+    ),
+    _cause(
+        "new-values",
+        "Something is cached by the address, the shape or a sample of an operand.",
+        fits=lambda seen: seen.later_call,
+    ),
+    _cause(
+        "independent-rows",
+        "Statistics are shared between rows, or carried over from the row before.",
+        "neighbours",
+    ),
+    _cause(
+        "stream",
+        "The kernel is launched on another stream than the caller's, so a graph misses it.",
+        "graph",
+    ),
+]
+
+BY_SYMPTOM = {
+    "inputs-intact": "The kernel works in place, or uses an operand as scratch.",
+    "earlier-results": "One output buffer is handed out again while the caller still holds it.",
+    "examples": "The formula differs from the documented one.",
+}
+"""What was seen directly, whatever the kind."""

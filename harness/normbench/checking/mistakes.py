@@ -1,0 +1,168 @@
+"""Reads a wrong result: which of the usual wrong formulas gives it, and what else it shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import ml_dtypes
+import numpy as np
+
+from normbench.grading import Element
+from normbench.inputs import Inputs
+from normbench.oracle import as_rows, rounded_sum
+from normops.dtypes import DTYPES, accumulator
+from normops.ops import PARAMETERS, Array
+
+_MOST_ELEMENTS = 1 << 18
+
+
+@np.errstate(all="ignore")
+def recognise(step: Inputs, result: Array, worst: Element) -> str:
+    """The wrong formula that gives these results."""
+    if worst.output == "sum":
+        return ""
+    miss = abs(worst.got - worst.expected)
+    if step.arrays["x"].size > _MOST_ELEMENTS or not np.isfinite(miss) or not result.any():
+        return ""
+    if not _is_moderate(step.arrays["x"]):
+        return ""
+    got = as_rows(result).astype(np.float64)
+    mistakes = _mistakes(step) if worst.output == "y" else _gradient_mistakes(step, worst.output)
+    rounding = float(ml_dtypes.finfo(result.dtype).eps) / 2 * np.abs(got)
+    gaps = {cause: (np.abs(got - mistaken) - rounding).max() for cause, mistaken in mistakes}
+    close = [cause for cause, gap in gaps.items() if gap <= miss / 10]
+    return min(close, key=lambda cause: max(gaps[cause], miss / 1000), default="")
+
+
+@np.errstate(all="ignore")
+def observe(result: Array, worst: Element) -> str:
+    """What is plain to see in a result."""
+    if worst.output == "sum":
+        return "The second result is not x + residual, rounded once to x's dtype."
+    if not result.any():
+        return f"{worst.output} is all zeros."
+    got = result.ravel()[:_MOST_ELEMENTS].astype(np.float64)
+    for name in ("bfloat16", "float16", "float32") if len(np.unique(got)) > 16 else ():
+        if DTYPES[name].itemsize < result.itemsize and (got.astype(DTYPES[name]) == got).all():
+            return f"{worst.output} has the precision of {name}, not of {result.dtype}."
+    return ""
+
+
+@np.errstate(all="ignore")
+def statistic_at_fault(step: Inputs, result: Array, worst: Element) -> tuple[str, str]:
+    """The statistic whose error explains the worst row of y, and a sentence if it overflowed.
+
+    A wrong variance scales all of a row's xhat by one factor, and a wrong mean shifts it.
+    """
+    if worst.output != "y":
+        return "", ""
+    row = step.part((*(slice(i, i + 1) for i in worst.index[:-1]), slice(None)))
+    x, gamma, beta = _forward_operands(row)
+    size = np.abs(x).max() or 1.0  # So that huge values can be squared.
+    deviation, variance = _moments(x / size, step.op.centred)
+    spread = (gamma * deviation / np.sqrt(variance + step.eps / size / size)).ravel()
+    error = result[worst.index[:-1]].astype(np.float64) - beta - spread
+    effects = np.stack([spread, np.broadcast_to(gamma * step.op.centred, spread.shape)], axis=1)
+    if not (np.isfinite(error).all() and np.isfinite(effects).all()):
+        return "", ""
+    factors = np.linalg.lstsq(effects, error)[0]
+    rounding = float(ml_dtypes.finfo(result.dtype).eps) * np.linalg.norm(spread + beta)
+    if np.linalg.norm(error - effects @ factors) > np.linalg.norm(error) / 10 + rounding:
+        return "", ""
+    of_variance, of_mean = np.linalg.norm(effects * factors, axis=0)
+    squares = (deviation * deviation).sum() * size * size
+    overflow = ""
+    if abs(factors[0] + 1) < 1e-3 and squares > float(ml_dtypes.finfo(result.dtype).max):
+        overflow = f"rstd is zero, and the sum of squares is too large for {result.dtype}."
+    return "variance" if 4 * of_variance > of_mean else "mean", overflow
+
+
+def _forward_operands(step: Inputs) -> tuple[Array, Array, Array]:
+    """The rows that are normalised, gamma and beta, in float64."""
+    arrays = step.arrays
+    source = rounded_sum(arrays["x"], arrays["residual"]) if step.op.fused else arrays["x"]
+    gamma, beta = (np.asarray(arrays.get(n, n == "gamma"), np.float64) for n in PARAMETERS)
+    return as_rows(source).astype(np.float64), gamma, beta
+
+
+def _is_moderate(x: Array) -> bool:
+    """Whether the squares stay in range. If not, a right formula can look like a wrong one."""
+    limits = np.finfo(DTYPES[accumulator(x.dtype.name)])
+    square = np.square(x.astype(np.float64)).max(initial=0)
+    return bool(float(limits.smallest_normal) < square < float(limits.max) / x.shape[-1])
+
+
+def _moments(x: Array, centred: bool) -> tuple[Array, Array]:
+    deviation = x - centred * x.mean(1, keepdims=True)
+    return deviation, (deviation**2).mean(1, keepdims=True)
+
+
+def _gradient_mistakes(step: Inputs, output: str) -> Iterator[tuple[str, Array]]:
+    """What each of the usual wrong formulas gives for one gradient."""
+    arrays = {name: as_rows(array).astype(np.float64) for name, array in step.arrays.items()}
+    dy, centred, dresidual = arrays["dy"], step.op.centred, arrays.get("dresidual", 0)
+    deviation, variance = _moments(arrays["x"], centred)
+    rstd, g = 1 / np.sqrt(variance + step.eps), dy * arrays.get("gamma", 1)
+    xhat = deviation * rstd
+
+    def dx(g: Array, of_mean: bool = centred, of_variance: bool = True) -> Array:
+        inner = g - of_mean * g.mean(1, keepdims=True)
+        return rstd * (inner - of_variance * xhat * (g * xhat).mean(1, keepdims=True))
+
+    if output == "dx":
+        yield "dresidual is not added to dx.", dx(g)
+        yield "dresidual is added to dy. Add it to dx, last.", dx(g + dresidual)
+        for cause, mistaken in [
+            ("dy is not multiplied by gamma.", dx(dy)),
+            (
+                "The term mean(g) is missing." if centred else "RMSNorm has no term mean(g).",
+                dx(g, not centred),
+            ),
+            ("The term xhat * mean(g * xhat) is missing.", dx(g, of_variance=False)),
+            ("The mean and the variance are treated as constants.", g * rstd),
+            ("The factor rstd is missing.", dx(g) / rstd),
+        ]:
+            yield cause, mistaken + dresidual
+        return
+    factor = xhat if output == "dgamma" else 1
+    yield f"{output} is a mean over the rows. It must be their sum.", (dy * factor).mean(0)
+    yield f"{output} sums dy * gamma, where it needs dy.", (g * factor).sum(0)
+    if centred:
+        yield "dgamma and dbeta are swapped.", (dy if output == "dgamma" else dy * xhat).sum(0)
+
+
+def _mistakes(step: Inputs) -> Iterator[tuple[str, Array]]:
+    """What each of the usual wrong formulas gives for y."""
+    op, eps, (x, gamma, beta) = step.op, step.eps, _forward_operands(step)
+    (deviation, variance), width = _moments(x, op.centred), x.shape[1]
+    xhat = deviation / np.sqrt(variance + eps)
+    yield "The result is x itself.", x
+    yield "gamma is not applied.", xhat + beta
+    if op.centred:
+        yield "beta is not added.", gamma * xhat
+        yield "Neither gamma nor beta is applied.", xhat
+        yield "gamma and beta are swapped.", beta * xhat + gamma
+        yield "beta is added before gamma is applied.", gamma * (xhat + beta)
+    yield "gamma is taken as an offset from 1.", (1 + gamma) * xhat + beta
+    unbiased = variance * width / max(1, width - 1)
+    for cause, spread in [
+        ("The variance is divided by d - 1. Divide by d.", np.sqrt(unbiased + eps)),
+        ("eps is ignored, or rounds to zero.", np.sqrt(variance)),
+        ("eps is added outside the square root. Add it to the variance.", np.sqrt(variance) + eps),
+        (
+            "The standard deviation uses d - 1, and eps is outside the root.",
+            np.sqrt(unbiased) + eps,
+        ),
+        *((f"eps is fixed at {e:g}.", np.sqrt(variance + e)) for e in (1e-5, 1e-6, 1e-8, 1e-12)),
+        ("eps is a floor for the variance. Add it instead.", np.sqrt(np.maximum(variance, eps))),
+        ("The square root is missing.", variance + eps),
+    ]:
+        yield cause, gamma * deviation / spread + beta
+    other, square = _moments(x, not op.centred)
+    cause = (
+        "The mean is not subtracted." if op.centred else "The mean is subtracted. RMSNorm keeps it."
+    )
+    yield cause, gamma * other / np.sqrt(square + eps) + beta
+    deviation, variance = _moments(x.reshape(1, -1), op.centred)
+    whole = (deviation / np.sqrt(variance + eps)).reshape(x.shape)
+    yield "The statistics are those of the whole array, not of each row.", gamma * whole + beta

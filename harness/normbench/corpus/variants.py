@@ -1,0 +1,92 @@
+"""A case with one of its conditions changed: to suit a kernel, or to see what makes it fail."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from normbench.corpus.kinds import Case, Maker
+from normbench.inputs import Inputs, Placed, steps_like
+from normbench.values import cast
+from normops.ops import PARAMETERS, Array
+
+
+def _each_operand(case: Case, change: Callable[[str, Placed], Placed]) -> Case:
+    changed = {
+        step: replace(step, operands={n: change(n, p) for n, p in step.operands.items()})
+        for step in dict.fromkeys(case.steps)
+    }
+    return replace(case, steps=tuple(map(changed.__getitem__, case.steps)))
+
+
+def _holding(placed: Placed, values: Array) -> Placed:
+    return Placed.of(values, steps_like(placed, values.shape), placed.skew)
+
+
+def with_width(case: Case, width: int) -> Case:
+    """Every row repeated up to `width`, or cut there. The layouts stay as they are."""
+
+    def resized(array: Array) -> Array:
+        return array.take(np.arange(width), axis=-1, mode="wrap")
+
+    documented = None
+    if case.documented and width % case.shape[-1] == 0:  # Whole repeats keep a row's statistics.
+        documented = resized(case.documented[0]), case.documented[1]
+    found = _each_operand(case, lambda name, placed: _holding(placed, resized(placed.array)))
+    return replace(found, documented=documented)
+
+
+def with_rows(case: Case, batch: int, rows: int) -> Case:
+    """Ordinary values in that many rows, on three axes. The layouts stay as they are."""
+    first = case.steps[0]
+    shape = (batch, rows, case.shape[-1])
+    ordinary = _maker(first).ordinary(*shape)
+
+    def change(name: str, placed: Placed) -> Placed:
+        if name in PARAMETERS:
+            return placed
+        same_rank = len(placed.layout.shape) == len(shape)
+        return _holding(placed, ordinary[name]) if same_rank else Placed.of(ordinary[name])
+
+    return replace(_each_operand(case, change), repeats=1)
+
+
+def with_one_row(case: Case, index: tuple[int, ...]) -> Case:
+    """The first call, on the row of the element at `index` alone."""
+    row = (*(slice(i, i + 1) for i in index[:-1]), slice(None))
+    return replace(case, steps=(case.steps[0].part(row),), documented=None, repeats=1)
+
+
+def with_dense_operands(case: Case) -> Case:
+    """Contiguous, and each starting on a cache line."""
+    return _each_operand(case, lambda name, placed: Placed.of(placed.array))
+
+
+def with_one_dtype(case: Case) -> Case:
+    dtype = case.steps[0].x.dtype
+    return _each_operand(case, lambda name, placed: _holding(placed, cast(placed.array, dtype)))
+
+
+def with_all_parameters(case: Case) -> Case:
+    """Ordinary values for an absent gamma or beta."""
+    ordinary = _maker(case.steps[0]).ordinary(1, case.shape[-1])
+    parameters = {name: ordinary[name] for name in PARAMETERS if name in ordinary}
+    steps = (Inputs.of(step.op, {**parameters, **step.operands}, step.eps) for step in case.steps)
+    return replace(case, steps=tuple(steps))
+
+
+def with_ordinary_values(case: Case) -> Case:
+    """The first call alone, on normal values and the usual eps."""
+    first = case.steps[0]
+    make = _maker(first)
+    ordinary = make.ordinary(*first.x.shape)
+    if case.repeats > 1 and make.backward:  # As in `Maker.stacked`.
+        ordinary["dy"][len(ordinary["dy"]) // 2] = 0
+    case = replace(case, steps=(replace(first, eps=make.eps),), documented=None)
+    return _each_operand(case, lambda name, p: p.refilled(cast(ordinary[name], p.layout.dtype)))
+
+
+def _maker(step: Inputs) -> Maker:
+    return Maker("variants", step.op, step.x.dtype, 1e-5, 0, "cpu")
