@@ -9,6 +9,7 @@ from typing import Any
 
 from normops import frameworks
 from normops.frameworks import Framework
+from normops.interface import Backend
 from normops.ops import PARAMETERS, Array, Layout, Op
 
 
@@ -27,6 +28,11 @@ def check_ndims(ndims: Any) -> int:
     if isinstance(ndims, bool) or not isinstance(ndims, numbers.Integral):
         raise TypeError(f"ndims must be an integer, got {ndims!r}")
     return int(ndims)
+
+
+def check_backend(backend: Any) -> None:
+    if not isinstance(backend, str | Backend | None):
+        raise TypeError(f"backend must be a name or a Backend, got {backend!r}")
 
 
 def accept(op: Op, values: tuple[Any, ...]) -> tuple[Framework, dict[str, Array]]:
@@ -48,6 +54,8 @@ def accept(op: Op, values: tuple[Any, ...]) -> tuple[Framework, dict[str, Array]
         elif source is not framework:
             if source.tracks_gradient(array):
                 raise TypeError(f"{name} requires a gradient, so x must be a torch tensor too")
+            if source.is_opaque(array):
+                raise TypeError(f"{name} has no memory to share, so x must be a torch tensor too")
             array = frameworks.share(array, source, framework)
         operands[name] = array
     return framework, operands
@@ -71,10 +79,11 @@ def check_shapes(layouts: Mapping[str, Layout], ndims: int) -> None:
             _check_like_x(name, layout, x)
 
 
-def check_out(out: Any, framework: Framework, x: Layout) -> Layout:
-    """The layout of `out`, if a result like `x` can be written to it."""
+def accept_out(out: Any, framework: Framework, x: Layout) -> Array:
+    """`out` as a plain array, if a result like `x` can be written to it. It may be a copy."""
     if frameworks.of(out) is not framework or not isinstance(out, tuple(framework.signatures)):
         raise TypeError(f"out must be a {framework.name} array like x, got {type(out).__name__}")
+    plain = framework.accept("out", out)
     layout = framework.layout(out)
     _check_like_x("out", layout, x)
     if layout.device != x.device:
@@ -84,7 +93,7 @@ def check_out(out: Any, framework: Framework, x: Layout) -> Layout:
         if size > 1 and stride < reach and 0 not in layout.shape:
             raise ValueError("out must not overlap itself, as a broadcast array does")
         reach += (size - 1) * stride
-    return layout
+    return plain
 
 
 def _check_like_x(name: str, layout: Layout, x: Layout) -> None:

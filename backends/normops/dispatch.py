@@ -2,14 +2,19 @@
 
 The first call of each form is checked and planned. Later ones find their kernel by a key
 made of the operands' types, shapes, strides and dtypes, and skip what cannot have changed.
+Only arrays whose memory holds their values have a key, so no other reaches a kernel unchecked.
 """
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Callable, Hashable, Mapping
 from math import inf
 from sys import modules
 from typing import Any
+
+from numpy import ndarray
 
 from normops import arguments, frameworks, registry
 from normops.errors import UnavailableError, UnsupportedError
@@ -17,16 +22,18 @@ from normops.frameworks import Framework
 from normops.interface import Backend
 from normops.ops import PARAMETERS, Array, Kernel, Op, Problem
 
-_MAX_PLANS = 4096
+MAX_PLANS = 4096
+NO_SIGNATURE = KeyError, RuntimeError, TypeError
 _plans: dict[Hashable, Kernel] = {}
 _signatures: dict[type, Callable[[Array], Hashable]] = {}
 
 
-def _signature(*arrays: Array) -> Hashable:
+def signature(*arrays: Array) -> Hashable:
+    """A key for the layouts. Raises one of `NO_SIGNATURE` unless all arrays are plain or None."""
     return tuple([a is None or _signatures[type(a)](a) for a in arrays])
 
 
-fingerprint: Callable[..., Hashable] = _signature
+fingerprint: Callable[..., Hashable] = signature
 """The Numba backend puts a compiled form here, which is empty for arrays it does not know."""
 
 
@@ -40,27 +47,46 @@ def run(
     ndims: int,
     out: Any,
     backend: str | Backend | None,
+    for_torch: bool = False,
 ) -> Any:
-    """Run `op` on the four operands of `op.slots`."""
+    """Run `op` on the four operands of `op.slots`.
+
+    `for_torch` is for autograd and the custom operators. They have dealt with torch's modes
+    already, and their results must be ordinary tensors.
+    """
     if type(eps) is not float or not 0.0 <= eps < inf:
         eps = arguments.check_eps(eps)
     if type(ndims) is not int:
         ndims = arguments.check_ndims(ndims)
     torch = modules.get("torch")
     if torch is not None and torch.compiler.is_dynamo_compiling():
-        return _as_graph_node(op, x, b, c, d, eps, ndims, out, backend)
+        return through_torch(op, x, b, c, d, eps, ndims, out, backend)
+    if type(x) is not ndarray and not for_torch and torch and isinstance(x, torch.Tensor):
+        modes = _modes()
+        if modes.intercepted(x, b, c, d, out):
+            return through_torch(op, x, b, c, d, eps, ndims, out, backend)
+        if modes.has_function_mode() and backend is None:
+            with modes.without_default_device():
+                return run(op, x, b, c, d, eps, ndims, out, backend)
     key: Hashable
     try:
-        key = op, ndims, backend, fingerprint(x, b, c, d, out) or _signature(x, b, c, d, out)
+        layouts = fingerprint(x, b, c, d, out) or signature(x, b, c, d, out)
+        key = op, ndims, backend, for_torch, layouts
         kernel = _plans.get(key)
-    except (KeyError, RuntimeError, TypeError):  # A list, a sparse tensor, an odd `backend`.
+    except NO_SIGNATURE:  # A list, a sparse tensor, an odd `backend`.
         key = kernel = None
     if kernel is None:
-        return _first_call(op, (x, b, c, d), eps, ndims, out, backend, key)
+        return _first_call(op, (x, b, c, d), eps, ndims, out, backend, for_torch, key)
     return kernel(x, b, c, d, eps, out)
 
 
-def _as_graph_node(*call: Any) -> Any:
+@functools.cache
+def _modes() -> Any:
+    return importlib.import_module("normops.modes")  # It imports torch.
+
+
+def through_torch(*call: Any) -> Any:
+    """`run`, in a form that torch's tracers, transforms and tensor subclasses can follow."""
     from normops import custom_ops
 
     return custom_ops.run(*call)
@@ -73,49 +99,57 @@ def _first_call(
     ndims: int,
     out: Any,
     backend: str | Backend | None,
+    for_torch: bool,
     key: Hashable,
 ) -> Any:
-    if not isinstance(backend, str | Backend | None):
-        raise TypeError(f"backend must be a name or a Backend, got {backend!r}")
-    if frameworks.of(values[0]).name == "torch" and _is_traced(values):
-        return _as_graph_node(op, *values, eps, ndims, out, backend)
+    arguments.check_backend(backend)
     framework, operands = arguments.accept(op, values)
-    _signatures.update(framework.signatures)
     x, b, c, d = accepted = [operands.get(name) for name in op.slots]
+    if any(map(framework.is_opaque, (*accepted, out))):
+        return through_torch(op, x, b, c, d, eps, ndims, out, backend)
     if any(new is not old for new, old in zip(accepted, values, strict=True)):
-        return run(op, x, b, c, d, eps, ndims, out, backend)
-
-    problem = Problem.of(op, framework, operands)
-    arguments.check_shapes(problem.layouts, ndims)
-    out_layout = None if out is None else arguments.check_out(out, framework, problem.x)
-    if out is not None and type(out) not in framework.signatures:  # A subclass, such as a memmap.
-        _, *others = unpack(run(op, x, b, c, d, eps, ndims, framework.accept("out", out), backend))
-        return pack([out, *others])
-    chosen = _choose(backend, problem.x.device.partition(":")[0])
-    direct = True
-    if 0 in problem.x.shape:
-        kernel = _differentiable(_empty(problem, ndims), problem, ndims, backend)
-    elif ndims > 1 or any(len(problem.layouts[p].shape) > 1 for p in PARAMETERS if p in operands):
-        kernel = _flattening(problem, ndims, backend)
-        direct = ndims == 1 or (out_layout is not None and out_layout.contiguous)
-    else:
-        kernel = _planned(chosen, problem, operands)
-        if not (chosen.differentiable and op.direction == "forward"):
-            kernel = _differentiable(kernel, problem, ndims, backend)
-        direct = chosen.writes_out and out_layout is not None and out_layout.contiguous
+        return run(op, x, b, c, d, eps, ndims, out, backend, for_torch)
     if out is not None:
-        kernel = _into_out(kernel, problem, direct)
+        plain = arguments.accept_out(out, framework, framework.layout(x))
+        if plain is not out:  # A subclass, such as a memmap, or a negated view.
+            out[...], *others = unpack(run(op, x, b, c, d, eps, ndims, plain, backend))
+            return pack([out, *others])
+
+    kernel = plan(op, operands, ndims, out, backend, for_torch)
     if key is not None:
-        if len(_plans) >= _MAX_PLANS:
+        if len(_plans) >= MAX_PLANS:
             _plans.clear()
         _plans[key] = kernel
     return kernel(x, b, c, d, eps, out)
 
 
-def _is_traced(values: tuple[Any, ...]) -> bool:
-    from normops.frameworks.torch_arrays import is_traced
-
-    return is_traced(values)
+def plan(
+    op: Op,
+    operands: Mapping[str, Array],
+    ndims: int,
+    out: Array,
+    backend: str | Backend | None,
+    ordinary: bool,
+) -> Kernel:
+    """The kernel for all calls whose arrays are plain, and laid out like these."""
+    framework = frameworks.of(operands["x"])
+    _signatures.update(framework.signatures)
+    problem = Problem.of(op, framework, operands, ordinary)
+    arguments.check_shapes(problem.layouts, ndims)
+    chosen = _choose(backend, problem.x.device.partition(":")[0])
+    dense_out = out is not None and framework.layout(out).contiguous
+    direct, transparent = True, chosen.differentiable and op.direction == "forward"
+    if 0 in problem.x.shape:
+        kernel, transparent = _empty(problem, ndims), False
+    elif ndims > 1 or any(len(problem.layouts[p].shape) > 1 for p in PARAMETERS if p in operands):
+        kernel = _flattening(problem, ndims, backend)
+        direct = ndims == 1 or dense_out
+    else:
+        kernel = _planned(chosen, problem, operands)
+        direct = chosen.writes_out and dense_out
+    if not transparent:
+        kernel = _differentiable(kernel, problem, ndims, backend)
+    return kernel if out is None else _into_out(kernel, problem, direct)
 
 
 def _differentiable(
@@ -126,7 +160,7 @@ def _differentiable(
         return kernel
     from normops import autograd, gradients
 
-    return autograd.differentiable(kernel, problem, gradients.Call(problem.op, ndims, backend))
+    return autograd.differentiable(kernel, gradients.Call(problem.op, ndims, backend))
 
 
 def _choose(backend: str | Backend | None, device: str) -> Backend:
@@ -148,16 +182,16 @@ def _planned(backend: Backend, problem: Problem, operands: Mapping[str, Array]) 
     theirs = frameworks.get(backend.frameworks[0])
     views = {name: frameworks.share(a, ours, theirs) for name, a in operands.items()}
     kernel = backend.plan(Problem.of(problem.op, theirs, views))
-    return _sharing(kernel, ours, theirs)
+    return _sharing(kernel, ours, theirs, problem.ordinary)
 
 
-def _sharing(kernel: Kernel, ours: Framework, theirs: Framework) -> Kernel:
+def _sharing(kernel: Kernel, ours: Framework, theirs: Framework, ordinary: bool) -> Kernel:
     """Runs a kernel on views in its own framework."""
 
     def shared(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
         x, b, c, d, out = (frameworks.share(a, ours, theirs) for a in (x, b, c, d, out))
-        results = unpack(kernel(x, b, c, d, eps, out))
-        return pack([frameworks.share(result, theirs, ours) for result in results])
+        results = [frameworks.share(r, theirs, ours) for r in unpack(kernel(x, b, c, d, eps, out))]
+        return pack([ours.dense(r, ours.layout(r).dtype) for r in results] if ordinary else results)
 
     return shared
 
@@ -180,15 +214,16 @@ def _flattening(problem: Problem, ndims: int, backend: str | Backend | None) -> 
     op, flat = problem.op, (*problem.x.shape[:-ndims], -1)
     shapes = [shape for shape, _ in problem.results(ndims)]
     last = (-1,) if op.slots[3] in PARAMETERS else flat
+    reshape, for_torch = problem.framework.reshape, problem.ordinary
 
     def kernel(x: Array, b: Array, c: Array, d: Array, eps: float, out: Array) -> Any:
         c = c if c is None else c.reshape(-1)
         d = d if d is None else d.reshape(last)
         if ndims == 1 and op.direction == "forward":
-            return run(op, x, b, c, d, eps, 1, out, backend)
+            return run(op, x, b, c, d, eps, 1, out, backend, for_torch)
         x, b, out = (a if a is None else a.reshape(flat) for a in (x, b, out))
-        results = unpack(run(op, x, b, c, d, eps, 1, out, backend))
-        return pack([r.reshape(shape) for r, shape in zip(results, shapes, strict=True)])
+        results = unpack(run(op, x, b, c, d, eps, 1, out, backend, for_torch))
+        return pack([reshape(r, shape) for r, shape in zip(results, shapes, strict=True)])
 
     return kernel
 

@@ -13,8 +13,11 @@ class UnsupportedError(ValueError):
     """The backend runs here, but does not take this call."""
 
 
-class NoMemoryBehindError(UnsupportedError):
-    """Compiled code raises this, and cannot pass a message."""
+class NoMemoryBehindError(UnsupportedError, RuntimeError):
+    """A tensor's storage is too small for its shape. torch calls that a RuntimeError."""
+
+    def __init__(self, name: str = "an operand") -> None:
+        super().__init__(name)
 
     def __str__(self) -> str:
-        return "an operand has no memory of its own, as a freed or functionalized tensor has none"
+        return f"{self.args[0]} has no memory of its own, or too little: was its storage resized?"

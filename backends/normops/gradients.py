@@ -1,4 +1,4 @@
-"""The gradient of a forward call, for eager autograd and for the custom operators alike."""
+"""The gradient of a call, for eager autograd and for the custom operators alike."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from normops import dispatch
+from normops import dispatch, formulas, modes
 from normops.interface import Backend
 from normops.ops import OPS, Array, Op
 
@@ -22,23 +22,35 @@ class Call:
 
 
 def remember(
-    ctx: Any, call: Call, eps: float, normalised: Array, gamma: Array, beta: Array
+    ctx: Any, call: Call, eps: float, x: Array, b: Array, c: Array, d: Array, results: Any
 ) -> None:
-    """Keep what `compute` needs. `normalised` is x, or the sum of a fused operation."""
+    """Keep what `compute` needs of a call's operands and results."""
     ctx.call = call, eps
-    ctx.save_for_backward(normalised, gamma, beta)
+    if call.op.direction == "backward":
+        ctx.save_for_backward(x, b, c)
+    else:
+        ctx.save_for_backward(results[1] if call.op.fused else x, c, d)
+        ctx.set_materialize_grads(False)
 
 
-def compute(ctx: Any, dy: Array, dsum: Array = None) -> tuple[Array, Array, Array, Array]:
-    """The gradients of x, residual, gamma and beta. dy or dsum is None if it went unused."""
-    if dy is None:
+def compute(ctx: Any, *incoming: Array) -> tuple[Array, Array, Array, Array]:
+    """The gradients of a call's four operands, from those of its results."""
+    call, eps = ctx.call
+    if call.op.direction == "backward":
+        return formulas.double_backward(call.op, ctx.saved_tensors, eps, call.ndims, incoming)
+    dy, dsum = incoming if call.op.fused else (incoming[0], None)
+    if dy is None:  # The result went unused.
         return dsum, dsum, None, None
-    (call, eps), (x, gamma, beta) = ctx.call, ctx.saved_tensors
-    name = call.op.name if dsum is not None else call.op.name.removeprefix("add_")
+    x, gamma, beta = ctx.saved_tensors
+    op = OPS[call.op.name if dsum is not None else call.op.name.removeprefix("add_"), "backward"]
     scale = gamma if beta is None else _precise_enough(gamma, beta)
-    dx, dgamma, *dbeta = dispatch.run(
-        OPS[name, "backward"], x, dy, scale, dsum, eps, call.ndims, None, call.backend
-    )
+    if torch.compiler.is_dynamo_compiling() or modes.intercepted(x, dy, scale, dsum):
+        results = dispatch.through_torch(
+            op, x, dy, scale, dsum, eps, call.ndims, None, call.backend
+        )
+    else:
+        results = dispatch.run(op, x, dy, scale, dsum, eps, call.ndims, None, call.backend, True)
+    dx, dgamma, *dbeta = results
     return (
         dx,
         dx if call.op.fused else None,

@@ -3,61 +3,57 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting  # type: ignore[attr-defined]
+from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from normops.dispatch import run
-from normops.ops import OPS, Op
+from normops import lookups
+from normops.layers import normalise
+from normops.ops import OPS
 
 __all__ = ["LayerNorm", "RMSNorm", "patch"]
 
 _LAYER_NORM, _RMS_NORM = OPS["layer_norm", "forward"], OPS["rms_norm", "forward"]
-_EPS32, _EPS64 = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm` on normops' kernels."""
+    """`torch.nn.LayerNorm`, on normops' kernels for plain dense tensors."""
 
     def forward(self, input: Tensor) -> Tensor:
-        try:  # A module's parameters are otherwise found only after a slow, failed look-up.
-            weight, bias = self.__getattr__("weight"), self.__getattr__("bias")
-        except AttributeError:  # They are pruned or parametrized.
-            weight, bias = self.weight, self.bias
-        return _normalise(_LAYER_NORM, input, self.normalized_shape, weight, bias, self.eps)
+        if is_scripting():
+            return functional.layer_norm(
+                input, self.normalized_shape, self.weight, self.bias, self.eps
+            )
+        weight, bias = _parameter(self, "weight"), _parameter(self, "bias")
+        y: Tensor = normalise(_LAYER_NORM, input, self.normalized_shape, weight, bias, self.eps)
+        return y
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm` on normops' kernels."""
+    """`torch.nn.RMSNorm`, on normops' kernels for plain dense tensors."""
 
     def forward(self, x: Tensor) -> Tensor:
-        eps = self.eps
-        if eps is None:
-            eps = _EPS64 if x.dtype is torch.float64 else _EPS32
-        return _normalise(_RMS_NORM, x, self.normalized_shape, self.weight, None, eps)
+        if is_scripting():
+            return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        weight = _parameter(self, "weight")
+        y: Tensor = normalise(_RMS_NORM, x, self.normalized_shape, weight, None, self.eps)
+        return y
 
 
-def _normalise(
-    op: Op, x: Tensor, shape: tuple[int, ...], weight: Any, bias: Any, eps: float
-) -> Tensor:
-    if x.is_nested:
-        return _each_sequence(op, x, shape, weight, bias, eps)
-    if weight is None and x.shape[-len(shape) :] != tuple(shape):  # A weight is checked anyway.
-        raise ValueError(f"x must end in normalized_shape, {tuple(shape)}; got {tuple(x.shape)}")
-    if x.is_cuda and x.dtype is not torch.float64 and torch.is_autocast_enabled("cuda"):
-        x = x.float()  # As torch does. On the CPU, autocast leaves these layers alone.
-    y: Tensor = run(op, x, None, weight, bias, eps, len(shape), None, None)
-    return y
+_LAYERS = LayerNorm, RMSNorm
+lookups.treat_as_their_bases(_LAYERS)
 
 
-def _each_sequence(op: Op, x: Any, *arguments: Any) -> Tensor:
-    """TransformerEncoder packs a padded batch into a nested tensor."""
-    if x.layout == torch.jagged:
-        values = _normalise(op, x.values(), *arguments)
-        return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths())
-    return torch.nested.as_nested_tensor([_normalise(op, part, *arguments) for part in x.unbind()])
+def _parameter(layer: torch.nn.Module, name: str) -> Any:
+    """`getattr`, which finds a module's parameter only after a slow, failed look-up."""
+    if type(layer) in _LAYERS and name not in layer.__dict__ and name in layer._parameters:
+        return layer._parameters[name]
+    return getattr(layer, name)
 
 
 def patch(model: torch.nn.Module) -> int:
@@ -78,9 +74,9 @@ def patch(model: torch.nn.Module) -> int:
 
 
 def _runs_torchs_forward(module: torch.nn.Module) -> bool:
-    forward = getattr(module.forward, "__func__", None)
+    forward = inspect.getattr_static(module, "forward")  # A scripted part may have none to get.
     originals = torch.nn.LayerNorm.forward, torch.nn.RMSNorm.forward
-    return forward in originals and "forward" not in vars(module)
+    return forward in originals
 
 
 def _class_for(layer: torch.nn.Module) -> Any:
@@ -101,7 +97,8 @@ def _replacement(original: type) -> Any:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (original,), self.__getstate__()
 
-    return type(original.__name__, (original, ours), {"__reduce_ex__": reduce})
+    members = {"forward": ours.forward, "__reduce_ex__": reduce, "__module__": original.__module__}
+    return type(original.__name__, (original, ours), members)
 
 
 def _blank(original: type) -> Any:
@@ -110,6 +107,17 @@ def _blank(original: type) -> Any:
 
 
 def _leave_fused_path(layer: torch.nn.TransformerEncoderLayer) -> None:
-    """In inference this layer would hand its norms' weights to one kernel of torch's own."""
-    if any(isinstance(norm, LayerNorm | RMSNorm) for norm in (layer.norm1, layer.norm2)):
-        layer.activation_relu_or_gelu = 0  # Read only to choose that path.
+    """In inference this layer would hand its norms' weights to one kernel of torch's own.
+
+    It does not if any of its modules has a hook. `out_proj` is never called, so one there is free.
+    """
+    norms = getattr(layer, "norm1", None), getattr(layer, "norm2", None)
+    unused = getattr(getattr(layer, "self_attn", None), "out_proj", None)
+    if unused is None or not any(isinstance(norm, _LAYERS) for norm in norms):
+        return
+    if _do_nothing not in unused._forward_pre_hooks.values():
+        unused.register_forward_pre_hook(_do_nothing)
+
+
+def _do_nothing(module: Any, inputs: tuple[Tensor]) -> None:
+    return None

@@ -112,11 +112,15 @@ class Problem:
     framework: Framework
     layouts: Mapping[str, Layout]
     """The operands that are present, by name."""
+    ordinary: bool = False
+    """Whether results must come from the framework's own allocator, so that it can resize them."""
 
     @classmethod
-    def of(cls, op: Op, framework: Framework, operands: Mapping[str, Array]) -> Problem:
+    def of(
+        cls, op: Op, framework: Framework, operands: Mapping[str, Array], ordinary: bool = False
+    ) -> Problem:
         layouts = {name: framework.layout(a) for name, a in operands.items() if a is not None}
-        return cls(op, framework, layouts)
+        return cls(op, framework, layouts, ordinary)
 
     @property
     def x(self) -> Layout:
@@ -150,4 +154,5 @@ class Problem:
 
     def allocators(self, ndims: int = 1) -> list[Callable[[], Array]]:
         """For each result, a function that returns a new, unfilled array for it."""
-        return [self.framework.allocator(*result, self.x.device) for result in self.results(ndims)]
+        make = self.framework.ordinary_allocator if self.ordinary else self.framework.allocator
+        return [make(*result, self.x.device) for result in self.results(ndims)]

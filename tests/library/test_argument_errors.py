@@ -101,7 +101,6 @@ def test_bad_tensors():
         ({"x": x.to(torch.float8_e5m2)}, TypeError, "x must hold real numbers"),
         ({"x": x.to_sparse()}, TypeError, "x must be a dense tensor"),
         ({"x": torch.nested.as_nested_tensor(list(x))}, TypeError, "x must be a dense tensor"),
-        ({"x": torch.complex(x, x).conj().imag}, ValueError, "negated view"),
         ({"gamma": learned.to("meta")}, ValueError, "gamma must be on x's device"),
         ({"x": X, "gamma": learned}, TypeError, "gamma requires a gradient"),
         ({"eps": learned[0]}, ValueError, "eps must not require a gradient"),

@@ -1,7 +1,7 @@
-"""The functions are differentiable on tensors. What they do not support raises."""
+"""The functions are differentiable on tensors. So are their gradients."""
 
 import pytest
-from library_cases import EPS, FORWARD, call, grade, on, op_id, operands_for
+from library_cases import EPS, FORWARD, call, grade, normal, on, op_id, operands_for
 
 import normops
 from normops.ops import OPS
@@ -113,21 +113,34 @@ def test_checkpointing(reentrant):
     assert torch.equal(x.grad, torch.autograd.grad(normops.layer_norm(x).exp().sum(), x)[0])
 
 
-@every_op
-def test_a_second_derivative_raises(op):
-    given = leaves(op)
-    x = given["x"]
-    (dx,) = torch.autograd.grad(call(op, given)[0].sum(), x, create_graph=True)
-    with pytest.raises(normops.UnsupportedError, match="no second derivative"):
-        (dx.square().sum() + x.sum()).backward()
+@pytest.mark.parametrize("op", OPS.values(), ids=op_id)
+@pytest.mark.parametrize("ndims", [1, 2])
+def test_every_mode_of_differentiation_matches_finite_differences(op, ndims):
+    given = leaves(op, (2, 2, 3), "float64", ndims)
+    given["gamma"] = given["gamma"].detach()[None].requires_grad_()
+
+    def function(*tensors):
+        return call(op, dict(zip(given, tensors, strict=True)), ndims=ndims, backend="numpy")
+
+    torch.manual_seed(0)
+    inputs, options = tuple(given.values()), {"check_batched_grad": True, "fast_mode": True}
+    assert torch.autograd.gradcheck(
+        function, inputs, check_forward_ad=True, check_batched_forward_grad=True, **options
+    )
+    assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, **options)
 
 
-@pytest.mark.parametrize("backend", [None, "torch"])
-def test_the_backward_functions_drop_no_gradient(backend):
-    x = torch.randn(3, 40, requires_grad=True)
-    dx, _ = normops.rms_norm_backward(torch.ones(3, 40), x, backend=backend)
-    with pytest.raises(normops.UnsupportedError, match="no second derivative"):
-        (dx + x).sum().backward()
+@pytest.mark.parametrize("function", [normops.layer_norm, normops.rms_norm])
+def test_a_second_derivative_without_gamma(function):
+    x = torch.from_numpy(normal((2, 5), "float64")).requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x: function(x, backend="numpy"), x)
+
+
+def test_a_gradient_that_will_be_differentiated_has_the_same_bits():
+    given = leaves(LAYER_NORM)
+    loss, inputs = call(LAYER_NORM, given)[0].sin().sum(), list(given.values())
+    once, twice = (torch.autograd.grad(loss, inputs, None, True, keep) for keep in (False, True))
+    torch.testing.assert_close(once, twice, rtol=0, atol=0)
 
 
 def test_the_torch_backend_has_a_second_derivative():
@@ -135,17 +148,17 @@ def test_the_torch_backend_has_a_second_derivative():
     assert torch.autograd.gradgradcheck(lambda x: normops.layer_norm(x, backend="torch"), x)
 
 
-@own_backends
 @pytest.mark.parametrize("dual", ADD_LAYER_NORM.inputs)
 @pytest.mark.parametrize("grad", [False, True])
-def test_forward_mode_raises(backend, dual, grad):
+def test_forward_mode_follows_any_one_operand(dual, grad):
     given = leaves(ADD_LAYER_NORM)
     with torch.set_grad_enabled(grad), forward_ad.dual_level():
         for _ in range(2):
-            call(ADD_LAYER_NORM, given, backend=backend)
-        given[dual] = forward_ad.make_dual(given[dual], torch.ones_like(given[dual]))
-        with pytest.raises(normops.UnsupportedError, match="no forward-mode derivative"):
-            call(ADD_LAYER_NORM, given, backend=backend)
+            call(ADD_LAYER_NORM, given)
+        given[dual] = forward_ad.make_dual(given[dual], given[dual].detach().cos())
+        x, residual, gamma, beta = given.values()
+        results = call(ADD_LAYER_NORM, given)[0], torch.layer_norm(x + residual, (40,), gamma, beta)
+        torch.testing.assert_close(*(forward_ad.unpack_dual(y).tangent for y in results))
 
 
 @own_backends
@@ -156,16 +169,39 @@ def test_forward_mode_raises(backend, dual, grad):
         torch.func.functionalize,
         torch.func.jacrev,
         torch.func.jacfwd,
+        lambda f: torch.func.hessian(lambda x: f(x).sin().sum()),
         lambda f: lambda x: torch.autograd.functional.jacobian(f, x, vectorize=True),
     ],
 )
-def test_function_transforms_raise(transform, backend):
+def test_function_transforms(transform, backend):
     def function(x):
-        return normops.layer_norm(x, eps=EPS, backend=backend)
+        return normops.layer_norm(x, [2.0] * 40, eps=EPS, backend=backend)
 
-    x = torch.randn(3, 40)
+    x = torch.from_numpy(normal((3, 40)))
     for _ in range(2):
         function(x), function(x[0])
-    with pytest.raises((RuntimeError, normops.UnsupportedError)):
-        transform(function)(x)
-    assert function(x).isfinite().all()
+    expected = transform(lambda x: 2 * torch.layer_norm(x, (40,)))(x.double())
+    torch.testing.assert_close(transform(function)(x), expected.float())
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=op_id)
+def test_transforms_are_tight_at_a_large_offset(op):
+    operands = operands_for(op)
+    operands["x"] += 1e5
+    results = torch.func.functionalize(lambda given: call(op, given))(on("torch", operands))
+    assert grade(op, operands, results) == "tight"
+
+
+def test_arguments_are_checked_under_a_transform():
+    x = torch.ones(3, 40)
+    with pytest.raises(ValueError, match="gamma must have shape"):
+        torch.vmap(lambda row: normops.layer_norm(row, torch.ones(1)))(x)
+    with pytest.raises(normops.UnknownBackendError):
+        torch.vmap(lambda row: normops.layer_norm(row, backend="nunba"))(x)
+
+
+def test_a_changed_sum_is_noticed():
+    y, total = call(ADD_LAYER_NORM, leaves(ADD_LAYER_NORM, ndims=2), ndims=2)
+    total.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()

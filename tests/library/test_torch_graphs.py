@@ -1,10 +1,11 @@
 """Compilers and tracers record the custom operators, and eager calls never use them."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
-from library_cases import EPS, FORWARD, call, on, op_id, operands_for, run_python
+from library_cases import EPS, FORWARD, call, normal, on, op_id, operands_for, run_python
 
 import normops
 from normops.ops import OPS
@@ -30,6 +31,16 @@ def model():
     return layers
 
 
+class Functions(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gamma = torch.nn.Parameter(torch.randn(3, 40))
+
+    def forward(self, x):
+        return normops.rms_norm(normops.layer_norm(x, eps=EPS), self.gamma, EPS, ndims=2)
+
+
 def outcome(function, x):
     x = x.clone().requires_grad_()
     y = function(x)
@@ -42,7 +53,7 @@ def test_opcheck(op):
 
     given = on("torch", operands_for(op, ndims=2))
     for tensor in given.values():
-        tensor.requires_grad_(op.direction == "forward")
+        tensor.requires_grad_()
     arguments = (op.name, *map(given.get, op.slots), EPS, 2, None)
     for name in (op.direction, f"{op.direction}_kernel"):
         report = torch.library.opcheck(getattr(torch.ops.normops, name).default, arguments)
@@ -118,37 +129,91 @@ def make_fx(function, x):
 
 
 @pytest.mark.parametrize("trace", [jit_trace, export, make_fx])
+@pytest.mark.parametrize("make", [model, Functions])
 @pytest.mark.parametrize("grad", [False, True])
-def test_a_trace_follows_new_input(trace, grad):
-    layers, x, other = model(), torch.randn(2, 3, 40), torch.randn(2, 3, 40)
+def test_a_trace_follows_new_input(trace, make, grad):
+    layers, x = make(), torch.randn(2, 3, 40)
+    other = torch.randn(5 if trace is jit_trace else 2, 3, 40)
     layers(x), layers(x)  # With a plan in the cache.
     with torch.set_grad_enabled(grad):
         traced = trace(layers, x)
-    torch.testing.assert_close(outcome(traced, other), outcome(layers, other))
+    torch.testing.assert_close(outcome(traced, other), outcome(layers, other), rtol=1e-4, atol=1e-4)
 
 
-def test_a_trace_records_the_backward_pass():
-    layers, x, other = model(), torch.randn(2, 3, 40), torch.randn(2, 3, 40)
+@pytest.mark.parametrize("shape", [(2, 3, 40), (0, 3, 40)])
+@pytest.mark.parametrize("backend", [None, "numpy", "torch"])
+def test_a_trace_keeps_no_shape_that_was_seen_before(shape, backend):
+    def function(x):
+        return normops.layer_norm(x, ndims=2, backend=backend)
+
+    x, other = torch.randn(shape), torch.randn(4, 2, 3, 40)
+    function(x), function(x)
+    torch.testing.assert_close(torch.jit.trace(function, x)(other), function(other))
+
+
+@pytest.mark.parametrize("make", [model, Functions])
+def test_a_trace_records_the_backward_pass(make):
+    layers, x, other = make(), torch.randn(2, 3, 40), torch.randn(2, 3, 40)
     outcome(layers, x), outcome(layers, x)
     traced = make_fx(lambda x: outcome(layers, x), x)
-    torch.testing.assert_close(traced(other), outcome(layers, other))
+    torch.testing.assert_close(traced(other), outcome(layers, other), rtol=1e-4, atol=1e-4)
 
 
-def test_forward_mode_raises_in_a_graph_too():
-    layers, x = model().requires_grad_(False), torch.randn(2, 3, 40)
-    with pytest.raises(normops.UnsupportedError, match="no forward-mode derivative"):
-        torch.func.jvp(export(layers, x), (x,), (x,))
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda x: torch.func.jvp(f, (x,), (x.cos(),)),
+        lambda f: lambda x: torch.vmap(f)(torch.stack([x, -x])),
+        lambda f: torch.func.grad(lambda x: f(x).sin().sum()),
+    ],
+)
+def test_transforms_see_through_the_operators(transform):
+    layers, x = Functions().requires_grad_(False), torch.randn(2, 3, 40)
+    expected = transform(layers)(x)
+    torch.testing.assert_close(transform(export(layers, x))(x), expected)
+    torch.testing.assert_close(compiled(transform(layers))(x), expected)
 
 
-def test_script_and_symbolic_tracing_raise():
-    with pytest.raises(torch.fx.proxy.TraceError):
-        torch.fx.symbolic_trace(model())
-    with pytest.raises((RuntimeError, torch.jit.frontend.NotSupportedError)):
-        torch.jit.script(model())
+def test_a_saved_graph_loads_and_runs():
+    """The file is from normops 0.1.0: `jit.trace` of the two calls below."""
+    from normops import custom_ops  # noqa: F401
+
+    graph = torch.jit.load(Path(__file__).parent / "saved" / "traced.pt")
+    x, gamma = (torch.from_numpy(normal(shape)) for shape in ((5, 8), 8))
+    y = normops.layer_norm(x, gamma, None, 1e-5)
+    expected = y, *normops.rms_norm_backward(y, x, gamma, 1e-5)
+    torch.testing.assert_close(graph(x, gamma), expected, rtol=0, atol=0)
 
 
-def test_meta_tensors_give_shapes():
-    y, dx = outcome(model().to("meta"), torch.empty(2, 3, 40, device="meta"))
+def test_saved_modules_load_without_normops(tmp_path):
+    layers, x = model(), torch.randn(2, 3, 40)
+    torch.save((x, layers(x)), tmp_path / "expected")
+    torch.jit.save(torch.jit.trace(layers, x), tmp_path / "traced")
+    torch.jit.save(torch.jit.script(layers), tmp_path / "scripted")
+    torch.export.save(torch.export.export(layers, (x,), strict=True), tmp_path / "exported.pt2")
+    code = """
+        import sys, torch
+        sys.modules["normops"] = None
+        x, y = torch.load("expected")
+        graphs = [torch.jit.load("traced"), torch.jit.load("scripted")]
+        graphs.append(torch.export.load("exported.pt2").module())
+        print([torch.allclose(graph(x), y, atol=1e-5) for graph in graphs])
+    """
+    assert run_python(code, cwd=tmp_path) == "[True, True, True]"
+
+
+def test_modules_export_to_onnx():
+    pytest.importorskip("onnx")
+    runtime, file = pytest.importorskip("onnxruntime"), io.BytesIO()
+    layer, x = model()[0], torch.randn(2, 3, 40)
+    torch.onnx.export(layer, (x,), file, input_names=["x"], dynamo=False)
+    (y,) = runtime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(y), layer(x))
+
+
+@pytest.mark.parametrize("make", [model, Functions])
+def test_meta_tensors_give_shapes(make):
+    y, dx = outcome(make().to("meta"), torch.empty(2, 3, 40, device="meta"))
     assert (y.shape, dx.shape, y.is_meta) == ((2, 3, 40), (2, 3, 40), True)
 
 

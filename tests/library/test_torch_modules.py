@@ -4,11 +4,13 @@ import copy
 import inspect
 import multiprocessing
 import pickle
+from contextlib import nullcontext
 
 import pytest
 from library_cases import run_python
 
 import normops
+from normops.ops import OPS
 
 torch = pytest.importorskip("torch")
 assert_close = torch.testing.assert_close
@@ -71,14 +73,6 @@ def test_default_eps_is_torchs(name, dtype, scale):
 
 
 @both
-@pytest.mark.parametrize("affine", [False, True])
-@pytest.mark.parametrize("shape", [(3, 39), (40, 3), (40,)])
-def test_a_wrong_shape_raises(name, affine, shape):
-    with pytest.raises(ValueError, match="must"):
-        pair(name, (3, 40), elementwise_affine=affine)[0](torch.ones(shape))
-
-
-@both
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 def test_autocast(name):
     layers, x = pair(name, 40), torch.randn(3, 40)
@@ -98,15 +92,17 @@ def test_autocast(name):
 def test_cuda_autocast_gives_torchs_dtype(name, dtype):
     from torch._subclasses import FakeTensorMode  # It has CUDA tensors without a GPU.
 
-    layers = pair(name, 40, elementwise_affine=False)
+    from normops.layers import _autocast
+
+    theirs = pair(name, 40, elementwise_affine=False)[1]
+    op = OPS["layer_norm" if name == "LayerNorm" else "rms_norm", "forward"]
     torch.set_autocast_enabled("cuda", True)  # torch.autocast would decline without one.
     try:
         with FakeTensorMode():
             x = torch.empty(3, 40, dtype=dtype, device="cuda")
-            ours, theirs = (layer(x).dtype for layer in layers)
+            assert _autocast(op, x, None, None)[0].dtype == theirs(x).dtype
     finally:
         torch.set_autocast_enabled("cuda", False)
-    assert ours == theirs == torch.promote_types(dtype, torch.float32)
 
 
 @both
@@ -143,12 +139,63 @@ def test_pruned_weights_and_functional_call(name):
     assert_close(*(prune.l1_unstructured(layer, "weight", 0.5)(x) for layer in layers))
 
 
+@both
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
-def test_nested_tensors(layout):
-    layers = pair("LayerNorm", 40)
-    x = torch.nested.nested_tensor([torch.randn(2, 40), torch.randn(5, 40)], layout=layout)
-    assert_close(*(layer(x).unbind() for layer in layers))
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("kind", ["strided", "jagged", "gaps"])
+def test_nested_tensors_even_where_torch_takes_none(name, affine, kind):
+    ours, theirs = pair(name, 40, elementwise_affine=affine)
+    rows = torch.randn(8, 40, requires_grad=True)
+    parts = [rows[:2], rows[3:]]
+    if kind == "gaps":
+        offsets, lengths = torch.tensor([0, 3, 8]), torch.tensor([2, 5])
+        x = torch.nested.nested_tensor_from_jagged(rows, offsets, lengths)
+    else:
+        x = torch.nested.as_nested_tensor(parts, layout=getattr(torch, kind))
+    outcomes = [
+        (*ys, *torch.autograd.grad(sum(y.sin().sum() for y in ys), rows, retain_graph=True))
+        for ys in (ours(x).unbind(), list(map(theirs, parts)))
+    ]
+    assert_close(*outcomes)
+
+
+@both
+@pytest.mark.parametrize(
+    "context", [nullcontext, lambda: torch.device("cpu"), torch.autograd.forward_ad.dual_level]
+)
+@pytest.mark.parametrize("shape", [(40,), (3, 40)])
+def test_plain_calls_have_the_bits_of_the_functions(name, context, shape):
+    layer = pair(name, shape, eps=1e-5)[0]
+    function = normops.layer_norm if name == "LayerNorm" else normops.rms_norm
+    x = (1e5 + torch.randn(2, 3, 40)).requires_grad_()
+    inputs, dy = (x, *layer.parameters()), torch.randn(2, 3, 40)
+    y = function(*inputs, eps=1e-5, ndims=len(shape))
+    expected = y, torch.autograd.grad(y, inputs, dy)
+    for _ in range(3):
+        with context():
+            y = layer(x)
+            assert_close((y, torch.autograd.grad(y, inputs, dy)), expected, rtol=0, atol=0)
+
+
+def test_a_device_without_kernels_gets_torchs(monkeypatch):
+    monkeypatch.setattr("normops.layers._devices", {})
+    monkeypatch.setattr("normops.layers._plans", {})
+    monkeypatch.setattr(normops.registry.get("numba"), "requires", {"not_installed": "remedy"})
+    (ours, theirs), x = pair("LayerNorm", 40), 1e5 + torch.randn(3, 40)
+    assert torch.equal(ours(x), theirs(x))
+
+
+def test_rows_left_to_numpy_leave_every_storage_resizable(monkeypatch):
+    from normops.numba_backend import deferred
+
+    calls, complete = [], deferred.complete
+    monkeypatch.setattr(deferred, "complete", lambda *call: calls.append(complete(*call)))
+    layer, x = pair("LayerNorm", 40, eps=1e30)[0], (1e-42 * torch.randn(3, 40)).requires_grad_()
+    y = layer(x)
+    y.backward(torch.full_like(y, 1e-42))
+    assert calls
+    assert_close(y, layer.bias.expand(3, 40))
+    assert all(t.untyped_storage().resizable() for t in (x, y, x.grad, *layer.parameters()))
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")

@@ -1,6 +1,7 @@
 """normops.nn.patch on small models."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -33,7 +34,7 @@ def runs_normops(layer):
 
 def transformer():
     torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(40, 2, 64, dropout=0, batch_first=True)
+    layer = nn.TransformerEncoderLayer(40, 2, 64, dropout=0.0, batch_first=True)
     return nn.TransformerEncoder(layer, 2, nn.LayerNorm(40))
 
 
@@ -128,3 +129,30 @@ def test_the_fused_inference_path_does_not_bypass_the_patch(padded):
     assert "aten::_transformer_encoder_layer_fwd" in before
     assert not [name for name in after if "layer_norm" in name or "encoder_layer" in name]
     assert_close(y, expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "rebuild",
+    [
+        torch.jit.script,
+        lambda model: torch.jit.freeze(torch.jit.script(model)),
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: nn.TransformerEncoder(model.layers[0], 2).eval(),
+    ],
+)
+def test_a_patched_transformer_pads_alike(rebuild):
+    original, model, x = transformer().eval(), transformer().eval(), torch.randn(2, 6, 40)
+    normops.nn.patch(model)
+    mask = torch.arange(6) >= torch.tensor([[5], [4]])
+    with torch.no_grad():
+        assert_close(*(rebuild(m)(x, src_key_padding_mask=mask) for m in (model, original)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_parts_are_left_alone():
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.script(transformer()), file)  # Its ModuleList has no forward.
+    model = nn.Sequential(torch.jit.load(io.BytesIO(file.getvalue())), nn.LayerNorm(40))
+    assert normops.nn.patch(model) == 1
+    assert runs_normops(model[1])

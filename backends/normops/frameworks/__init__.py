@@ -22,7 +22,10 @@ class Framework(ABC):
 
     name: str
     signatures: dict[type, Callable[[Array], Hashable]]
-    """For each type that is taken as it is: a quick key that determines the layout."""
+    """For each type that is taken as it is: a quick key that determines the layout.
+
+    It raises TypeError or RuntimeError for an array that no kernel may be given as it is.
+    """
 
     @abstractmethod
     def layout(self, array: Array) -> Layout: ...
@@ -53,6 +56,20 @@ class Framework(ABC):
 
     @abstractmethod
     def address(self, array: Array) -> int: ...
+
+    def ordinary_allocator(
+        self, shape: tuple[int, ...], dtype: str, device: str
+    ) -> Callable[[], Array]:
+        """Like `allocator`, for arrays that can do all that the framework's own can."""
+        return self.allocator(shape, dtype, device)
+
+    def reshape(self, result: Array, shape: tuple[int, ...]) -> Array:
+        """A result, which nothing else refers to, in another shape."""
+        return result.reshape(shape)
+
+    def is_opaque(self, value: Any) -> bool:
+        """Whether only the framework's own operators can get at the values."""
+        return False
 
     def lend(self, array: Array, target: Framework) -> Array:
         """The same memory as an array of `target`. One of the two frameworks must know how."""

@@ -20,11 +20,27 @@ from normops.ops import Array, Layout
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+_GRADIENTS = ("dy", "dresidual")
+_C: Any = torch._C
 
 
 def _signature(tensor: torch.Tensor) -> Hashable:
+    if tensor.is_neg() or not _in_memory(tensor):
+        raise TypeError("the tensor's memory does not hold its values")
     strides = tensor.is_contiguous() or tensor.stride()
     return tensor.shape, strides, tensor.dtype, tensor.is_cpu or tensor.device
+
+
+def _in_memory(tensor: torch.Tensor) -> bool:
+    """Whether every element has an address inside the storage, which can be freed or shrunk."""
+    address, size, itemsize = tensor.data_ptr(), tensor.nbytes, tensor.itemsize
+    if not size:
+        return True
+    if not tensor.is_contiguous():
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        size = itemsize * (1 + sum((length - 1) * stride for length, stride in axes))
+    offset = tensor.storage_offset() * itemsize  # Without memory, the address is only this.
+    return address != offset and offset + size <= tensor.untyped_storage().nbytes()
 
 
 class TorchArrays(Framework):
@@ -40,17 +56,34 @@ class TorchArrays(Framework):
         return Layout(tuple(array.shape), strides, dtype, str(array.device))
 
     def accept(self, name: str, value: Any) -> Array:
+        if value.is_mkldnn or (name in _GRADIENTS and not value.is_nested):
+            value = value.to_dense()  # Autograd makes sparse gradients, as `gather` can.
         if value.layout != torch.strided or value.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-        if type(value) not in self.signatures:
-            if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-                raise TypeError(f"{name} must be a plain tensor, got {type(value).__name__}")
-            value = value.as_subclass(torch.Tensor)
+        if not self.is_opaque(value):
+            if type(value) not in self.signatures:
+                value = value.as_subclass(torch.Tensor)
+            if not value._is_zerotensor() and not _in_memory(value):
+                raise NoMemoryBehindError(name)
+            # A zero tensor has no memory, and a negated view keeps its sign in a flag.
+            if value._is_zerotensor() or value.is_neg():
+                value = value.clone()
         if value.dtype in _NAMES:
             return value
         if value.is_complex() or value.is_floating_point() or value.is_quantized:
             raise dtype_error(name, value.dtype)
         return value.double()
+
+    def is_opaque(self, value: Any) -> bool:
+        if not isinstance(value, torch.Tensor) or value.is_nested or value.layout != torch.strided:
+            return False
+        return bool(
+            type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            or value.is_meta
+            or torch._is_functional_tensor(value)
+            or _C._functorch.is_functorch_wrapped_tensor(value)
+            or _C._functorch.is_legacy_batchedtensor(value)
+        )
 
     def from_numpy(self, array: NDArray[Any], device: str) -> Array:
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
@@ -62,7 +95,7 @@ class TorchArrays(Framework):
         return _wrap(array).to(device)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        if array.data_ptr() == array.storage_offset() * array.itemsize and array.numel():
+        if not _in_memory(array):
             raise NoMemoryBehindError  # torch would return an array of arbitrary values.
         if array.dtype == torch.bfloat16:
             bits = array.detach().resolve_neg().view(torch.int16)
@@ -77,7 +110,17 @@ class TorchArrays(Framework):
         size = math.prod(shape) * DTYPES[dtype].itemsize
         if device == "cpu" and size >= pool.SMALLEST_TENSOR:
             return lambda: _wrap(pool.empty(shape, DTYPES[dtype], size))
+        return self.ordinary_allocator(shape, dtype, device)
+
+    def ordinary_allocator(
+        self, shape: tuple[int, ...], dtype: str, device: str
+    ) -> Callable[[], Array]:
         return partial(torch.empty, *shape, dtype=TORCH_DTYPES[dtype], device=torch.device(device))
+
+    def reshape(self, result: Array, shape: tuple[int, ...]) -> Array:
+        # Autograd restricts what may be done to a view in place, and FSDP loses its hook on one.
+        view = result.reshape(shape)
+        return view if view.requires_grad else view.detach()
 
     def dense(self, array: Array, dtype: str) -> Array:
         return array.to(TORCH_DTYPES[dtype], memory_format=torch.contiguous_format, copy=True)
@@ -107,20 +150,6 @@ class TorchArrays(Framework):
             raise ValueError("out must not require a gradient")
         # Tells autograd that whatever it saved of this tensor is stale.
         torch.autograd.graph.increment_version(out)
-
-
-def is_traced(values: tuple[Any, ...]) -> bool:
-    """Whether a call is to be recorded, or has shapes without values.
-
-    These types have no signature, and no plan is made for the meta device.
-    """
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    if any(tensor.is_nested or tensor.layout != torch.strided for tensor in tensors):
-        return False
-    plain = torch.Tensor.__torch_dispatch__
-    stand_ins = any(type(tensor).__torch_dispatch__ is not plain for tensor in tensors)
-    jit: Any = torch.jit
-    return stand_ins or tensors[0].is_meta or bool(jit.is_tracing())
 
 
 def _wrap(array: NDArray[Any]) -> torch.Tensor:

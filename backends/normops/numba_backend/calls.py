@@ -52,9 +52,10 @@ def _plan(problem: Problem) -> Kernel:
 
 def _allocators(problem: Problem) -> list[Callable[[], Array]]:
     found = problem.allocators()
+    if problem.framework.name != "torch" or problem.ordinary:
+        return found
     for index, (shape, dtype) in enumerate(problem.results()):
-        size = math.prod(shape) * DTYPES[dtype].itemsize
-        if problem.framework.name == "torch" and size < pool.SMALLEST_TENSOR:
+        if math.prod(shape) * DTYPES[dtype].itemsize < pool.SMALLEST_TENSOR:
             found[index] = natives.tensor_allocator(shape, dtype) or found[index]
     return found
 

@@ -7,9 +7,12 @@ its own, so the compiled kernels need no second, slow form.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 
 import numpy as np
 
+from normops.dtypes import DTYPES
+from normops.frameworks import Framework
 from normops.numpy_backend import kernels
 from normops.ops import Array, Problem
 
@@ -21,7 +24,7 @@ def complete(
     problem: Problem, operands: Sequence[Array], eps: float, results: Sequence[Array]
 ) -> None:
     def host(array: Array) -> Array:
-        return array if array is None else problem.framework.to_numpy(array)
+        return array if array is None else _borrow(problem.framework, array)
 
     def rows(array: Array) -> Array:
         return array if array is None else host(array).reshape(-1, problem.width)
@@ -41,3 +44,16 @@ def complete(
             y = np.empty_like(chosen)
             kernels.forward(chosen, host(c), host(d), eps, op.centred, y)
             first[block][left[block]] = y
+
+
+def _borrow(framework: Framework, array: Array) -> Array:
+    """A NumPy view for the length of the call. After `Tensor.numpy`, no storage can be resized."""
+    layout = framework.layout(array)
+    interface = {
+        "version": 3,
+        "data": (framework.address(array), False),
+        "shape": layout.shape,
+        "strides": layout.strides,
+        "typestr": f"u{layout.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(DTYPES[layout.dtype])

@@ -72,9 +72,7 @@ JOB = np.dtype(
             "release",  # Whether the job is long enough to let go of the GIL.
             "none",  # Address of None.
             "ndarray",  # Address of NumPy's array type. Other arrays have...
-            "data_ptr",  # ...the methods of this name...
-            "storage_offset",  # ...and this.
-            "no_data",  # Address of the exception for an array without memory.
+            "data_ptr",  # ...a method of this name.
             "threads",
             "team",  # Address of the team's mailboxes.
             "parallel",  # Address of GOMP_parallel, to be used in place of the team; or zero.
@@ -89,8 +87,11 @@ JOB = np.dtype(
     ]
 )
 
-READER = np.dtype(_words("none", "ndarray", "tensor", "parameter", "describe"))
-"""Addresses: of None, of three types, and of DLPack's function that describes a tensor."""
+TENSOR_METHODS = ("is_neg", "storage_offset", "untyped_storage", "nbytes")
+READER = np.dtype(
+    _words("none", "ndarray", "tensor", "parameter", "describe", "false", *TENSOR_METHODS)
+)
+"""Addresses: of None, three types, DLPack's function that describes a tensor, False, and names."""
 
 MOST_AXES = 8
 BLANK = np.dtype(

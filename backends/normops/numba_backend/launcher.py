@@ -11,12 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from normops.dtypes import DTYPES
-from normops.errors import NoMemoryBehindError
 from normops.numba_backend import loader, natives, team
 from normops.numba_backend.job import JOB, VECTOR_BYTES
 from normops.numba_backend.planner import Schedule
 
-_METHODS = sys.intern("data_ptr"), sys.intern("storage_offset")
+_DATA_PTR = sys.intern("data_ptr")
 
 
 @functools.cache
@@ -42,8 +41,7 @@ def launcher(schedule: Schedule, beside_torch: bool) -> Callable[..., int]:
     if any(job[name]["staging"] >= 0 for name in "xbd"):
         job["gather"] = loader.load("gather", DTYPES[variant.dtype].itemsize)["gather"]
     job["none"], job["ndarray"] = id(None), id(np.ndarray)
-    job["data_ptr"], job["storage_offset"] = map(id, _METHODS)
-    job["no_data"], job["team"] = id(NoMemoryBehindError), team.ADDRESS
+    job["data_ptr"], job["team"] = id(_DATA_PTR), team.ADDRESS
     if beside_torch:
         job["member"], job["thread_number"] = loader.load("runtime")["member"], team.openmp()[1]
     return natives.builtin("entry", job)

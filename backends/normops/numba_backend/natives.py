@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 
 from normops.dtypes import DTYPES
 from normops.numba_backend import loader
-from normops.numba_backend.job import BLANK, MOST_AXES, READER
+from normops.numba_backend.job import BLANK, MOST_AXES, READER, TENSOR_METHODS
 from normops.numba_backend.team import python_function
 from normops.ops import Array
 
+_METHOD_NAMES = tuple(map(sys.intern, TENSOR_METHODS))
+"""Compiled code has their addresses, so they are kept here."""
 _METH_FASTCALL = 0x80
 _DL_MAJOR, _DL_CPU, _DL_FLOAT, _DL_BFLOAT = 1, 1, 2, 4
 _DL_TABLE = np.dtype(
@@ -69,13 +71,15 @@ def _exchange_table() -> Any:
 
 @functools.cache
 def fingerprinter(with_torch: bool) -> Callable[..., bytes]:
-    """`fingerprint(*arrays)`, which is empty unless all are ndarrays, tensors or None."""
+    """`fingerprint(*arrays)`, which is empty unless all are ndarrays, plain tensors or None."""
     reader = np.zeros((), READER)
     reader["none"], reader["ndarray"] = id(None), id(np.ndarray)
     if with_torch and (table := _exchange_table()) is not None:
         torch: Any = sys.modules["torch"]
         reader["tensor"], reader["parameter"] = id(torch.Tensor), id(torch.nn.Parameter)
-        reader["describe"] = table["describe"]
+        reader["describe"], reader["false"] = table["describe"], id(False)
+        for name in _METHOD_NAMES:
+            reader[name] = id(name)
     return builtin("fingerprint", reader)
 
 

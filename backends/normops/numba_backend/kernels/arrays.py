@@ -5,6 +5,8 @@ NumPy arrays are read from their public struct. Tensors go through DLPack's exch
 
 from __future__ import annotations
 
+from typing import Any
+
 from normops.numba_backend.job import BLANK, LINE, MOST_AXES, READER
 from normops.numba_backend.kernels.machine import (
     INT,
@@ -18,6 +20,7 @@ from normops.numba_backend.kernels.machine import (
     record_maker,
     stack_maker,
 )
+from normops.numba_backend.kernels.primitives import inline
 
 _MOST_ARRAYS, _BLANK_BYTES = 5, BLANK.itemsize
 # Offsets in PyArrayObject, and in its descr of the word with kind, byte order and type number.
@@ -30,7 +33,9 @@ _blank_space = stack_maker(_BLANK_BYTES)
 _key_space = stack_maker(_MOST_ARRAYS * 2 * (1 + MOST_AXES) * WORD)
 bytes_of, _new_bytes = c_function("PyBytes_AsString"), c_function("PyBytes_FromStringAndSize")
 _clear_error, _no_memory = c_function("PyErr_Clear"), c_function("PyErr_NoMemory")
-_allocate = c_function("PyMem_RawMalloc")
+_allocate, _as_integer = c_function("PyMem_RawMalloc"), c_function("PyLong_AsSsize_t")
+_call_method, _forget = c_function("PyObject_VectorcallMethod"), c_function("Py_DecRef")
+_object_space = stack_maker(WORD)
 
 
 def fingerprint(template: int, arguments: int, count: int) -> int:
@@ -48,7 +53,8 @@ def fingerprint(template: int, arguments: int, count: int) -> int:
             ndim, dtype = peek(array + _NDIM) & INT, peek(peek(array + _DESCR) + _DTYPE)
             shape, strides = peek(array + _SHAPE), peek(array + _STRIDES)
         elif kind == reader.tensor or kind == reader.parameter:
-            if call_address(reader.describe, array, space + _TENSOR_AT) & INT:
+            failed = call_address(reader.describe, array, space + _TENSOR_AT) & INT
+            if failed or not _holds_its_values(reader, arguments + (index - 1) * WORD, tensor):
                 _clear_error()
             else:
                 ndim, dtype, device = tensor.form & INT, tensor.form, tensor.device
@@ -65,6 +71,39 @@ def fingerprint(template: int, arguments: int, count: int) -> int:
             poke(end + WORD, peek(strides + ndim * WORD))
             end += 2 * WORD
     return _new_bytes(start, end - start)  # type: ignore[no-any-return]
+
+
+@inline
+def _holds_its_values(reader: Any, argument: int, tensor: Any) -> bool:
+    """DLPack also describes a tensor that is negated, or has no memory or too little of it."""
+    negated = _call_method(reader.is_neg, argument, 1, 0)
+    _forget(negated)
+    if negated != reader.false:
+        return False
+    itemsize, span = (tensor.form >> 40 & 0xFF) // 8, 1
+    for axis in range(tensor.form & INT):
+        span += (peek(tensor.shape + axis * WORD) - 1) * peek(tensor.strides + axis * WORD)
+    offset = ask(reader.storage_offset, argument)
+    if offset < 0 or tensor.data + tensor.offset == offset * itemsize:  # The storage is null.
+        return False
+    storage = _object_space()
+    poke(storage, _call_method(reader.untyped_storage, argument, 1, 0))
+    if peek(storage) == 0:
+        return False
+    size = ask(reader.nbytes, storage)
+    _forget(peek(storage))
+    return (offset + span) * itemsize <= size  # type: ignore[no-any-return]
+
+
+@inline
+def ask(method: int, argument: int) -> int:
+    """The integer that a method of the object at `argument` returns; or -1, with an exception."""
+    number = _call_method(method, argument, 1, 0)
+    if number == 0:
+        return -1
+    value: int = _as_integer(number)
+    _forget(number)
+    return value
 
 
 def new_tensor(template: int, arguments: int, count: int) -> int:

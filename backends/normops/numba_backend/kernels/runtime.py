@@ -12,7 +12,7 @@ from collections.abc import Callable
 from numba.core import types
 
 from normops.numba_backend.job import ARRAY, FEW_ROWS, JOB, LINE, MAILBOX
-from normops.numba_backend.kernels.arrays import bytes_of, fingerprint, new_tensor
+from normops.numba_backend.kernels.arrays import ask, bytes_of, fingerprint, new_tensor
 from normops.numba_backend.kernels.machine import (
     INT,
     OBJECT_BYTES,
@@ -45,8 +45,6 @@ _cursor_space, _saved_space = stack_maker(MAX_THREADS * LINE), stack_maker(FEW_R
 _as_integer, _as_address = c_function("PyLong_AsSsize_t"), c_function("PyLong_AsVoidPtr")
 _as_float = c_function("PyFloat_AsDouble", types.float64)
 _from_integer = c_function("PyLong_FromSsize_t")
-_call_method, _forget = c_function("PyObject_VectorcallMethod"), c_function("Py_DecRef")
-_raise = c_function("PyErr_SetNone")
 _release_gil, _take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 _sleep, _wake = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
 _LINUX, _MASK_BYTES = sys.platform == "linux", 128
@@ -69,7 +67,7 @@ def entry(template: int, arguments: int, count: int) -> int:
         argument = arguments + (3 + index) * WORD
         if peek(argument) != job.none:
             data = _data_of(job, argument)
-            if data == 0:
+            if data < 0:
                 return 0
             poke(address + index * _ARRAY_BYTES, data)
     job.scratch.address = (job.scratch.address + LINE - 1) & -LINE
@@ -87,28 +85,11 @@ def entry(template: int, arguments: int, count: int) -> int:
 
 @inline
 def _data_of(job: Job, argument: int) -> int:
-    """The address of an array's first element; or zero, with an exception set."""
+    """The address of an array's first element; or -1, with an exception set."""
     array = peek(argument)
     if peek(array + OBJECT_BYTES - WORD) == job.ndarray:
         return peek(array + OBJECT_BYTES)  # type: ignore[no-any-return]
-    data = _ask(job.data_ptr, argument)
-    if 0 <= data < _LOW_ADDRESSES:  # Without storage, a view's address is just its offset.
-        offset = _ask(job.storage_offset, argument)
-        if data == 2 * offset or data == 4 * offset or data == 8 * offset:
-            _raise(job.no_data)
-            return 0
-    return data if data > 0 else 0
-
-
-@inline
-def _ask(method: int, argument: int) -> int:
-    """The integer that an array's method returns; or -1, with an exception set."""
-    number = _call_method(method, argument, 1, 0)
-    if number == 0:
-        return -1
-    value: int = _as_address(number)
-    _forget(number)
-    return value
+    return ask(job.data_ptr, argument)
 
 
 @inline
