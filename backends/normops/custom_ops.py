@@ -36,6 +36,8 @@ def run(
 ) -> Any:
     """`dispatch.run` as one node of a graph, or as torch's operators where a node will not do."""
     if not torch.compiler.is_dynamo_compiling():
+        if isinstance(out, Tensor):
+            FRAMEWORK.accept("out", out)  # `copy_` would write past the end of a shrunk storage.
         results = _uncompiled(op, (x, b, c, d), eps, ndims, backend)
     elif isinstance(backend, Backend) or not _are_tensors(x, b, c, d, out):
         return torch.compiler.disable(dispatch.run)(op, x, b, c, d, eps, ndims, out, backend)

@@ -80,6 +80,24 @@ def test_autograd():
     assert_tight(BACKWARD, host, gradients)
 
 
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_modules_give_torchs_dtype_and_values(name, autocast):
+    torch.manual_seed(0)
+    x = torch.randn(40, 768, device="cuda", dtype=torch.float16)
+    layers = [getattr(nn, name)(768).to(x) for nn in (normops.nn, torch.nn)]
+    with torch.autocast("cuda", enabled=autocast):
+        for _ in range(3):
+            torch.testing.assert_close(*(layer(x) for layer in layers))
+
+
+def test_a_negated_view_is_not_misread():
+    x = torch.randn(40, 768, device="cuda")
+    for _ in range(2):
+        expected = normops.layer_norm(-x)
+    assert torch.equal(normops.layer_norm(x._neg_view()), expected)
+
+
 def test_another_device_than_the_current_one():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

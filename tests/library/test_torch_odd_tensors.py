@@ -163,3 +163,12 @@ def test_the_kernels_run_under_a_mode(by_name):
     with FlopCounterMode(display=False):
         results = call(op, given, backend=backend)
     assert_close(results, call(op, given), rtol=0, atol=0)
+
+
+def test_a_shrunk_out_is_refused_under_a_mode_too():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    x = torch.ones(3, 40)
+    out = cut_short(x, -1)
+    with FlopCounterMode(display=False), pytest.raises(RuntimeError, match="out has no memory"):
+        normops.layer_norm(x, out=out)
