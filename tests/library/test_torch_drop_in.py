@@ -183,7 +183,7 @@ def weights_kept_elsewhere(make):
 @use
 def results_and_gradients_are_ordinary(make):
     outcomes = []
-    for shape, x in [(16, rows()), ((4, 16), rows()), (512, rows(512, 512))]:
+    for shape, x in [(16, rows()), ((4, 16), rows()), (512, rows(2048, 512))]:
         layer = make(shape)
         layer(x).relu_().mean().backward()
         with torch.no_grad():

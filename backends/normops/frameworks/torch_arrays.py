@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from normops import pool
 from normops.dtypes import DTYPES
 from normops.errors import NoMemoryBehindError
-from normops.frameworks import Framework, dtype_error
+from normops.frameworks import Framework, dtype_error, huge_pages
 from normops.ops import Array, Layout
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
@@ -115,7 +115,18 @@ class TorchArrays(Framework):
     def ordinary_allocator(
         self, shape: tuple[int, ...], dtype: str, device: str
     ) -> Callable[[], Array]:
-        return partial(torch.empty, *shape, dtype=TORCH_DTYPES[dtype], device=torch.device(device))
+        kind = TORCH_DTYPES[dtype]
+        empty = partial(torch.empty, *shape, dtype=kind, device=torch.device(device))
+        size = math.prod(shape) * kind.itemsize
+        if device != "cpu" or size < huge_pages.SMALLEST:
+            return empty
+
+        def large() -> Array:
+            tensor = empty()
+            huge_pages.request(tensor.data_ptr(), size)
+            return tensor
+
+        return large
 
     def reshape(self, result: Array, shape: tuple[int, ...]) -> Array:
         # Autograd restricts what may be done to a view in place, and FSDP loses its hook on one.
