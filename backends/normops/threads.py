@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import operator
 import os
+import sys
+from contextlib import suppress
+
+from normops import cgroups
 
 MAX_THREADS = 256
 IMPORTED_BY = os.getpid()
@@ -14,21 +18,24 @@ chosen: int | None = None
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may run on, or its container's CPU quota if that is less."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, cgroups.cpu_quota() or sys.maxsize)
 
 
-def _default() -> int:
+def _from_environment() -> int:
+    """The count that a variable asks for, or zero."""
     for variable in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
-        text = os.environ.get(variable, "")
-        if text.isdecimal() and int(text) > 0:
-            return min(int(text), MAX_THREADS)
-    return min(usable_cores(), MAX_THREADS)
+        with suppress(ValueError):
+            # OpenMP takes a list, with a count for each level of nesting.
+            if (count := int(os.environ.get(variable, "").partition(",")[0])) > 0:
+                return count
+    return 0
 
 
-_DEFAULT = _default()
+_DEFAULT = min(_from_environment() or usable_cores(), MAX_THREADS)
+QUOTA_LIMIT = max(cgroups.cpu_quota() or MAX_THREADS, _from_environment())
+"""Caps torch's thread count, which ignores the quota. The environment may ask for more."""
 
 
 def get_num_threads() -> int:

@@ -14,6 +14,7 @@ import numpy as np
 from normops import threads
 from normops.numba_backend import loader
 from normops.numba_backend.job import LINE, MAILBOX
+from normops.threads import QUOTA_LIMIT
 
 
 def python_function(name: str, result: Any, *arguments: Any) -> Any:
@@ -45,7 +46,7 @@ def beside_torch(most: int) -> tuple[int, int]:
     That team spins after each torch call, and would take the cores from any other.
     """
     theirs = sys.modules["torch"].get_num_threads()
-    count = threads.chosen or theirs
+    count = threads.chosen or (theirs if theirs <= QUOTA_LIMIT else QUOTA_LIMIT)
     if count == theirs <= most and not _forked and (parallel := openmp()[0]):
         return count, parallel
     count = min(most, count)
