@@ -46,10 +46,17 @@ def _method(name: str) -> _Method:
     return method
 
 
-def builtin(name: str, template: NDArray[Any]) -> Callable[..., Any]:
+class _Record(bytes):
+    owned: tuple[object, ...]
+    """The objects whose addresses are in the record. They live as long as it does."""
+
+
+def builtin(name: str, template: NDArray[Any], *owned: object) -> Callable[..., Any]:
     """The runtime's function `name`, which gets the record `template` with every call."""
+    record = _Record(template.tobytes())
+    record.owned = owned
     method = ctypes.addressof(_method(name))
-    function: Callable[..., Any] = _new_builtin(method, template.tobytes(), None)
+    function: Callable[..., Any] = _new_builtin(method, record, None)
     return function
 
 
@@ -70,13 +77,14 @@ def _exchange_table() -> Any:
 @functools.cache
 def fingerprinter(with_torch: bool) -> Callable[..., bytes]:
     """`fingerprint(*arrays)`, which is empty unless all are ndarrays, tensors or None."""
-    reader = np.zeros((), READER)
+    reader, types = np.zeros((), READER), []
     reader["none"], reader["ndarray"] = id(None), id(np.ndarray)
     if with_torch and (table := _exchange_table()) is not None:
         torch: Any = sys.modules["torch"]
-        reader["tensor"], reader["parameter"] = id(torch.Tensor), id(torch.nn.Parameter)
+        types = [torch.Tensor, torch.nn.Parameter]
+        reader["tensor"], reader["parameter"] = map(id, types)
         reader["describe"] = table["describe"]
-    return builtin("fingerprint", reader)
+    return builtin("fingerprint", reader, np.ndarray, *types)
 
 
 def tensor_allocator(shape: tuple[int, ...], dtype: str) -> Callable[[], Array] | None:
