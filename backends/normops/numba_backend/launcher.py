@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +15,16 @@ from normops.numba_backend import loader, natives, team
 from normops.numba_backend.job import JOB, VECTOR_BYTES
 from normops.numba_backend.planner import Schedule
 
-_METHODS = sys.intern("data_ptr"), sys.intern("storage_offset")
+_OBJECTS = {
+    "none": None,
+    "ndarray": np.ndarray,
+    "data_ptr": sys.intern("data_ptr"),
+    "storage_offset": sys.intern("storage_offset"),
+    "no_data": NoMemoryBehindError,
+}
+"""The Python objects that a job has the addresses of, by field."""
 
 
-@functools.cache
 def _neutral(dtype: str) -> NDArray[Any]:
     """What is read in place of an absent gamma and an absent beta."""
     return np.repeat(np.array([[1], [0]], DTYPES[dtype]), VECTOR_BYTES, 1)
@@ -34,16 +39,17 @@ def launcher(schedule: Schedule, beside_torch: bool) -> Callable[..., int]:
     for name, fields in schedule.arrays.items():
         for field, value in fields.items():
             job[name][field] = value
-    for name, neutral in zip("cd", _neutral(variant.parameter_dtype), strict=True):
-        job[name]["address"] = neutral.ctypes.data
+    neutral = _neutral(variant.parameter_dtype)
+    for name, values in zip("cd", neutral, strict=True):
+        job[name]["address"] = values.ctypes.data
     kernel = loader.load(variant.direction, variant)
     for name in ("work", "work_strips", "finish"):
         job[name] = kernel[name]
     if any(job[name]["staging"] >= 0 for name in "xbd"):
         job["gather"] = loader.load("gather", DTYPES[variant.dtype].itemsize)["gather"]
-    job["none"], job["ndarray"] = id(None), id(np.ndarray)
-    job["data_ptr"], job["storage_offset"] = map(id, _METHODS)
-    job["no_data"], job["team"] = id(NoMemoryBehindError), team.ADDRESS
+    for name, held in _OBJECTS.items():
+        job[name] = id(held)
+    job["team"] = team.ADDRESS
     if beside_torch:
         job["member"], job["thread_number"] = loader.load("runtime")["member"], team.openmp()[1]
-    return natives.builtin("entry", job)
+    return natives.builtin("entry", job, neutral, *_OBJECTS.values())
