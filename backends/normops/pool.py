@@ -40,15 +40,19 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArray[An
 def _take(size: int) -> tuple[NDArray[np.uint8], int]:
     for index, entry in enumerate(_blocks):
         if size <= entry[0].size <= size + size // 4 and _references(entry) == _UNUSED:
-            if index:
-                _blocks.insert(0, _blocks.pop(index))
-            return entry
+            # Take a reference and count again: a signal handler or a finalizer may just have
+            # been given this block. Without the GIL, a single count can also be out of date.
+            block, offset = entry
+            if _references(entry) == _UNUSED + 1:
+                if index:
+                    _blocks[: index + 1] = entry, *_blocks[:index]
+                return block, offset
     block = np.empty(size, np.uint8)
-    entry = block, -block.ctypes.data % _LINE
+    offset = -block.ctypes.data % _LINE
     if size <= _limit:
-        _blocks.insert(0, entry)
+        _blocks.insert(0, (block, offset))
         _trim()
-    return entry
+    return block, offset
 
 
 def _references(entry: tuple[NDArray[np.uint8], int]) -> int:
@@ -60,7 +64,7 @@ _UNUSED = _references((np.empty(0, np.uint8), 0))
 
 def _trim() -> None:
     while len(_blocks) > _MAX_BLOCKS or held_bytes() > _limit:
-        _blocks.pop()
+        del _blocks[-1:]
 
 
 def held_bytes() -> int:

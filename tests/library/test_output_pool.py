@@ -1,6 +1,10 @@
 """Freed results are recycled, and a result that anything refers to never changes."""
 
+import itertools
 import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -84,3 +88,44 @@ def test_environment_turns_it_off():
         print(normops.pool.held_bytes())
     """
     assert run_python(code, env={**os.environ, "NORMOPS_POOL": "0"}) == "0"
+
+
+@pytest.mark.parametrize("intruder", ["takes", "releases"])
+def test_a_handler_may_call_in_at_any_line(intruder):
+    """As a signal handler or a finalizer does. The pool's lock does not stop its own thread."""
+
+    def take(size=pool.SMALLEST):
+        return pool.empty((size,), np.dtype("u1"), size)
+
+    def interrupted_at(stop):
+        lines, results = itertools.count(), []
+
+        def trace(frame, event, _):
+            if event == "line" and next(lines) == stop:
+                results.append(take()) if intruder == "takes" else pool.release()
+            return trace
+
+        pool.release()
+        take(), take(4 * pool.SMALLEST)
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            results.append(take())
+        finally:
+            sys.settrace(previous)
+        return [result.ctypes.data for result in results]
+
+    for stop in range(30):
+        addresses = interrupted_at(stop)
+        assert len(set(addresses)) == len(addresses)
+
+
+def test_threads_never_share_a_block():
+    def keeps_its_values(value):
+        result = pool.empty((pool.SMALLEST,), np.dtype("u1"), pool.SMALLEST)[1:]
+        result[...] = value
+        time.sleep(0)
+        return (result == value).all()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(keeps_its_values, list(range(250)) * 4))

@@ -70,14 +70,16 @@ def _grow(count: int) -> None:
     """Start helpers. If the system refuses one, the others take over its rows."""
     global _size
     serve = loader.load("runtime")["serve"]
+    start = python_function("PyThread_start_new_thread", ctypes.c_ulong, _WORD, _WORD)
     with _growing:
-        for number in range(_size, count):
+        while _size < count:
+            # The mailbox is claimed first. If an exception follows, it has no helper, which
+            # is harmless. Two helpers on one mailbox would crash.
+            number, _size = _size, _size + 1
             lock = python_function("PyThread_allocate_lock", _WORD)()
             python_function("PyThread_acquire_lock", ctypes.c_int, _WORD, ctypes.c_int)(lock, 0)
             _mailboxes["lock"][number], _mailboxes["number"][number] = lock, number
-            start = python_function("PyThread_start_new_thread", ctypes.c_ulong, _WORD, _WORD)
             start(serve, ADDRESS + number * MAILBOX.itemsize)
-        _size = max(_size, count)
 
 
 def _after_fork() -> None:
