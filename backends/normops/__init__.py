@@ -1,9 +1,8 @@
 """Accurate, fast normalization kernels behind one interface."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from normops import pool, registry
+from normops import lazy, pool, registry
 from normops.errors import UnavailableError, UnknownBackendError, UnsupportedError
 from normops.function_backend import backend
 from normops.functional import (
@@ -44,5 +43,5 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "nn":  # It imports torch.
-        return importlib.import_module("normops.nn")
+        return lazy.import_module("normops.nn")
     raise AttributeError(f"module 'normops' has no attribute {name!r}")

@@ -10,7 +10,10 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+from normops import lazy
 
+
+@lazy.postpone_forks()  # Finding the home folder can import a module.
 def directory() -> Path:
     if chosen := os.environ.get("NORMOPS_CACHE_DIR") or os.environ.get("NUMBA_CACHE_DIR"):
         return Path(chosen)

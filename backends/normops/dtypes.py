@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from normops import lazy
+
 _NAMES = ("float64", "float32", "float16", "bfloat16")
 
 
@@ -14,7 +16,7 @@ def _dtype(name: str) -> np.dtype[Any]:
     if name not in _NAMES:
         raise KeyError(name)
     if name == "bfloat16":
-        import ml_dtypes  # noqa: F401  It teaches NumPy the name, and takes half a second.
+        lazy.import_module("ml_dtypes")  # It teaches NumPy the name, and takes half a second.
     return np.dtype(name)
 
 

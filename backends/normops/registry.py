@@ -7,6 +7,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from normops import lazy
 from normops.errors import UnavailableError, UnknownBackendError
 from normops.function_backend import backend
 from normops.interface import Backend
@@ -46,13 +47,14 @@ def get(name: str) -> Backend:
                 f"backend {name!r} failed to load: {type(error).__name__}: {error}"
             ) from error
         loaded.name = name
-        _loaded[name] = loaded
+        _loaded.setdefault(name, loaded)  # Threads that raced here all get the same one.
     return _loaded[name]
 
 
 def as_backend(source: Source) -> Backend:
     """The backend that `source` stands for."""
-    found = pkgutil.resolve_name(source) if isinstance(source, str) else source
+    with lazy.postpone_forks():  # Not signals too: someone else's import may never end.
+        found = pkgutil.resolve_name(source) if isinstance(source, str) else source
     if isinstance(found, type) and issubclass(found, Backend):
         return found()
     if isinstance(found, Backend):
@@ -63,6 +65,7 @@ def as_backend(source: Source) -> Backend:
 
 
 @functools.cache
+@lazy.postpone_forks()
 def _discover() -> None:
     from importlib.metadata import entry_points  # Slow, and most programs never need it.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from normops import frameworks
+from normops import frameworks, lazy
 from normops.interface import Backend
 from normops.ops import Kernel, Problem
 
@@ -26,13 +26,11 @@ class CupyBackend(Backend):
             arrays = frameworks.get("cupy")
         except ImportError as error:
             return f"CuPy cannot be imported ({' '.join(str(error).split())}): {_REMEDY}"
-        from normops.cupy_backend import compiler
-
-        if not compiler.present():
+        if not lazy.import_module("normops.cupy_backend.compiler").present():
             return f"NVRTC, the CUDA compiler, is not installed: {_REMEDY}"
         return arrays.missing(device)
 
     def plan(self, problem: Problem) -> Kernel:
-        from normops.cupy_backend import calls, device
-
-        return calls.plan(problem, device.get(problem.x.device))
+        gpu = lazy.import_module("normops.cupy_backend.device").get(problem.x.device)
+        kernel: Kernel = lazy.import_module("normops.cupy_backend.calls").plan(problem, gpu)
+        return kernel

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from normops import lazy
 from normops.interface import Backend
 from normops.ops import Kernel, Problem
 
@@ -16,6 +17,5 @@ class NumbaBackend(Backend):
     compile_seconds = 60.0
 
     def plan(self, problem: Problem) -> Kernel:
-        from normops.numba_backend.calls import plan
-
-        return plan(problem)
+        kernel: Kernel = lazy.import_module("normops.numba_backend.calls").plan(problem)
+        return kernel

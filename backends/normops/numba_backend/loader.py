@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import sys
+import sysconfig
 from pathlib import Path
 
 import llvmlite
+import numpy as np
 from llvmlite import binding
 
-from normops import disk_cache
+from normops import disk_cache, lazy, threads
 from normops.numba_backend import target
 
 _EXPORTS = (
@@ -18,18 +21,47 @@ _EXPORTS = (
 )
 
 
-@functools.cache
-def load(module: str, variant: object = None) -> dict[str, int]:
-    """Load what `exports(variant)` of a kernel module lists. Gives addresses by name."""
-    sources = disk_cache.source_hash(Path(__file__).parent)
-    platform = binding.get_process_triple(), target.cpu(), sys.implementation.cache_tag
+def _numba_version() -> str:
+    """A digest of the file that holds it. Importing Numba takes longer than a whole warm start."""
+    spec = importlib.util.find_spec("numba")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("No module named 'numba'", name="numba")
+    return disk_cache.source_hash(Path(spec.origin).with_name("_version.py"))
 
-    def build() -> bytes:
+
+_KEY = (
+    # The whole package, since kernels take constants from outside their own folder.
+    disk_cache.source_hash(Path(__file__).parents[1]),
+    threads.MAX_THREADS,  # As imported, which was earlier. It sizes an array on the stack.
+    # Compiled code reads Python's and NumPy's objects at fixed offsets.
+    (sysconfig.get_config_var("SOABI"), getattr(sys, "abiflags", ""), object.__basicsize__),
+    (sys.implementation.cache_tag, np.__version__, _numba_version(), llvmlite.__version__),
+    (binding.get_process_triple(), target.cpu()),
+)
+"""Everything but the module and the variant that the machine code depends on."""
+
+
+def _compile(module: str, variant: object) -> bytes:
+    lazy.import_module("numba")
+    from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.registry import cpu_target
+
+    # Numba makes this under a lock that it takes before the compiler lock. Keep to that order.
+    _ = cpu_target.target_context
+    with global_compiler_lock:  # A fork waits for this lock, and so for the imports too.
         from normops.numba_backend.kernels.compiler import compile_unit
 
         return compile_unit(module, variant)
 
-    code = disk_cache.cached((module, variant, sources, platform, llvmlite.__version__), build)
+
+@functools.cache
+@lazy.postpone_signals()
+def load(module: str, variant: object = None) -> dict[str, int]:
+    """Load what `exports(variant)` of a kernel module lists. Gives addresses by name.
+
+    Threads that ask at once may each load a copy. Every copy stays valid for good.
+    """
+    code = disk_cache.cached((module, variant, _KEY), lambda: _compile(module, variant))
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()

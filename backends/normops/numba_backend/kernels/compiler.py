@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 from collections.abc import Callable
@@ -26,6 +27,7 @@ attributes #0 = {{ nounwind }}
 """
 
 
+@functools.cache  # Threads that waited their turn for the same unit do not compile it again.
 def compile_unit(module: str, variant: object) -> bytes:
     """The functions that a module exports for `variant`, as C functions of int64 words."""
     exports = importlib.import_module(f"{__package__}.{module}").exports(variant)
