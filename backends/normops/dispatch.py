@@ -11,7 +11,7 @@ from math import inf
 from sys import modules
 from typing import Any
 
-from normops import arguments, frameworks, registry
+from normops import arguments, frameworks, lazy, registry
 from normops.errors import UnavailableError, UnsupportedError
 from normops.frameworks import Framework
 from normops.interface import Backend
@@ -47,7 +47,11 @@ def run(
     if type(ndims) is not int:
         ndims = arguments.check_ndims(ndims)
     torch = modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
+    try:
+        compiling = torch is not None and torch.compiler.is_dynamo_compiling()
+    except AttributeError:  # Another thread is still importing torch.
+        compiling = False
+    if compiling:
         return _as_graph_node(op, x, b, c, d, eps, ndims, out, backend)
     key: Hashable
     try:
@@ -124,6 +128,7 @@ def _differentiable(
     """On tensors, autograd records the call, and the same backend computes its gradient."""
     if problem.framework.name != "torch":
         return kernel
+    lazy.import_module("normops.autograd")
     from normops import autograd, gradients
 
     return autograd.differentiable(kernel, problem, gradients.Call(problem.op, ndims, backend))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pkgutil
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -11,6 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from normops import lazy
 from normops.ops import Array, Layout
 
 _ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
@@ -87,7 +87,7 @@ class Framework(ABC):
 
 @functools.cache
 def get(name: str) -> Framework:
-    framework: Framework = pkgutil.resolve_name(f"{__name__}.{name}_arrays:FRAMEWORK")
+    framework: Framework = lazy.import_module(f"{__name__}.{name}_arrays").FRAMEWORK
     return framework
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from normops import pool
+from normops import lazy, pool
 from normops.dtypes import DTYPES
 from normops.frameworks import Framework, dtype_error
 from normops.ops import Array, Layout
@@ -33,7 +33,7 @@ class NumpyArrays(Framework):
         return Layout(array.shape, array.strides, _name(array.dtype), "cpu")
 
     def accept(self, name: str, value: Any) -> Array:
-        if type(value) is not np.ndarray and np.ma.is_masked(value):
+        if type(value) is not np.ndarray and lazy.import_module("numpy.ma").is_masked(value):
             raise TypeError(f"{name} must not have masked values: fill or remove them first")
         try:
             array = np.asarray(value)
