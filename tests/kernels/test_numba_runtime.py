@@ -3,14 +3,13 @@
 import os
 import platform
 import shutil
-import subprocess
-import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from kernel_support import python
 
 import normops
 from normbench.grading import judge
@@ -28,18 +27,6 @@ X, DY = RNG.standard_normal((2, 301, 777), np.float32)
 def _default_threads():
     yield
     normops.set_num_threads(None)
-
-
-def python(code, **variables):
-    preamble = (
-        "import os, sys, numpy, normops; x = numpy.arange(3e5, dtype='f4').reshape(300, -1)\n"
-    )
-    command = [sys.executable, "-c", preamble + code]
-    done = subprocess.run(
-        command, env=os.environ | variables, capture_output=True, text=True, timeout=280
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
