@@ -14,7 +14,7 @@ MOUNT = Path("/sys/fs/cgroup")
 
 def cpu_quota() -> int | None:
     """The tightest quota of this process's group and its ancestors, rounded up to whole cores."""
-    quotas = []
+    quotas: list[int] = []
     with suppress(OSError, ValueError):  # Not Linux, or a sandbox that hides the groups.
         for line in os.fsdecode(MEMBERSHIP.read_bytes()).splitlines():
             _, controllers, group = line.split(":", 2)
