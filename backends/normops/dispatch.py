@@ -7,8 +7,6 @@ Only arrays whose memory holds their values have a key, so no other reaches a ke
 
 from __future__ import annotations
 
-import functools
-import importlib
 from collections.abc import Callable, Hashable, Mapping
 from math import inf
 from sys import modules
@@ -16,7 +14,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from normops import arguments, frameworks, registry
+from normops import arguments, frameworks, lazy, registry
 from normops.errors import UnavailableError, UnsupportedError
 from normops.frameworks import Framework
 from normops.interface import Backend
@@ -59,10 +57,15 @@ def run(
     if type(ndims) is not int:
         ndims = arguments.check_ndims(ndims)
     torch = modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
+    try:
+        compiling = torch is not None and torch.compiler.is_dynamo_compiling()
+        on_tensors = type(x) is not ndarray and torch is not None and isinstance(x, torch.Tensor)
+    except AttributeError:  # Another thread is still importing torch.
+        compiling = on_tensors = False
+    if compiling:
         return through_torch(op, x, b, c, d, eps, ndims, out, backend)
-    if type(x) is not ndarray and not for_torch and torch and isinstance(x, torch.Tensor):
-        modes = _modes()
+    if on_tensors and not for_torch:
+        modes = lazy.import_module("normops.modes")  # It imports torch.
         if modes.intercepted(x, b, c, d, out):
             return through_torch(op, x, b, c, d, eps, ndims, out, backend)
         if modes.has_function_mode() and backend is None:
@@ -80,13 +83,10 @@ def run(
     return kernel(x, b, c, d, eps, out)
 
 
-@functools.cache
-def _modes() -> Any:
-    return importlib.import_module("normops.modes")  # It imports torch.
-
-
 def through_torch(*call: Any) -> Any:
     """`run`, in a form that torch's tracers, transforms and tensor subclasses can follow."""
+    if not modules["torch"].compiler.is_dynamo_compiling():  # Dynamo can trace a plain import.
+        lazy.import_module("normops.custom_ops")
     from normops import custom_ops
 
     return custom_ops.run(*call)
@@ -158,6 +158,7 @@ def _differentiable(
     """On tensors, autograd records the call, and the same backend computes its gradient."""
     if problem.framework.name != "torch":
         return kernel
+    lazy.import_module("normops.autograd")
     from normops import autograd, gradients
 
     return autograd.differentiable(kernel, gradients.Call(problem.op, ndims, backend))

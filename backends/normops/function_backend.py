@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from normops import frameworks
+from normops import frameworks, lazy
 from normops.dtypes import DTYPES
 from normops.interface import Wrapper
 from normops.ops import DIRECTIONS, OP_NAMES, OPS, PARAMETERS, Array, Op, Problem
@@ -124,9 +124,11 @@ class FunctionBackend(Wrapper):
         self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
     ) -> Callable[[], Any]:
         if op.direction != self.declared.op.direction:
-            from normops.function_gradients import bind_backward  # It imports torch.
-
-            return bind_backward(self.function, op, operands, eps, self.declared.optional)
+            gradients = lazy.import_module("normops.function_gradients")  # It imports torch.
+            call: Callable[[], Any] = gradients.bind_backward(
+                self.function, op, operands, eps, self.declared.optional
+            )
+            return call
         framework = frameworks.get(self.frameworks[0])
         x = framework.layout(operands["x"])
 
