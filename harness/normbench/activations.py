@@ -105,6 +105,8 @@ def read(path: Path) -> Activations:
         raise UsageError(f"cannot use {path}: it lacks {error}") from error
     except (*_UNREADABLE, ValueError, TypeError, IndexError, MemoryError) as error:
         cause = getattr(error, "strerror", None) or error
+        if "'<f1'" in str(error):  # NumPy writes this for float8_e5m2, and cannot read it.
+            cause = f"it holds an 8-bit type. {_CAST_IT}"
         raise UsageError(f"cannot use {path}: {cause}") from error
 
 

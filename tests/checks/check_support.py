@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from normbench import corpus
 from normbench.checking import Examiner, Syllabus
 from normbench.cli import app
+from normbench.testing import assert_correct
 from normbench.worker.process import Worker
 
 
@@ -43,6 +44,11 @@ def failures(checks):
     return [
         f"{f.op} {f.direction} {f.kind}: {f.case}: {f.detail}" for f in checks.findings if f.cause
     ]
+
+
+def findings_of(backend, **options):
+    """What `assert_correct` finds, by direction and kind. The last dtype stands."""
+    return {(f.direction, f.kind): f for f in assert_correct(backend, **options).findings}
 
 
 def altered(kind, **changes):

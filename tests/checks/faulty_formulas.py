@@ -218,10 +218,11 @@ def result_promoted(x, gamma, beta, eps):
     return two_pass(x, gamma, beta, eps).astype(gamma.dtype)
 
 
-@caught_on("residual", HALF, op="add_layer_norm")
-def sum_not_rounded(x, residual, gamma, beta, eps):
-    total = np.add(*widened(x, residual))
-    return affine(x, standardised(total, eps)[0], gamma, beta), total.astype(x.dtype)
+@caught_on("residual", WIDE, op="add_layer_norm")
+def large_sum_normalised_in_16_bits(x, residual, gamma, beta, eps):
+    total = x + residual
+    rough = np.where(np.abs(total) > 40, total.astype(np.float16), total)
+    return two_pass(rough, gamma, beta, eps), total
 
 
 @caught_on("ordinary", op="add_rms_norm", cause="not x + residual")

@@ -112,6 +112,18 @@ def sums_stop_at_the_grid_limit(dy, x, gamma, eps):
     return gradients(dy, x, gamma, eps, total=lambda terms: terms[:65_535].sum(0))
 
 
+@caught_on(
+    "combinations",
+    ["float32", "bfloat16"],
+    cause="dbeta is all zeros. It fails where",
+    optional=True,
+)
+def two_stage_sums_need_gamma(dy, x, gamma, eps):
+    skipped = gamma is None and len(rows(x)) > 4096
+    dx, dgamma, dbeta = gradients(dy, x, np.ones_like(rows(x)[0]) if gamma is None else gamma, eps)
+    return dx, dgamma, np.zeros_like(dbeta) if skipped else dbeta
+
+
 def running_sum(dtype):
     return lambda terms: np.add.accumulate(terms.astype(dtype))[-1]
 

@@ -48,6 +48,42 @@ def grid_limit(x, gamma, beta, eps):
     return y
 
 
+@caught_on("many-rows")
+def grid_limit_in_the_vector_path(x, gamma, beta, eps):
+    return (two_pass if x.shape[-1] % 64 else grid_limit)(x, gamma, beta, eps)
+
+
+@caught_on("tall", ["float32"])
+def odd_widths_stop_at_2_to_the_23(x, gamma, beta, eps):
+    y = two_pass(x, gamma, beta, eps)
+    rows(y)[2**23 if x.shape[-1] % 4 else len(rows(y)) :] = 0
+    return y
+
+
+@caught_on(
+    "combinations", ["float32", "bfloat16"], cause="passes without any one: this layout; mixed"
+)
+def strided_path_rounds_gamma(x, gamma, beta, eps):
+    if not x.flags.c_contiguous and gamma.dtype != x.dtype:
+        gamma = gamma * 1.05
+    return two_pass(x, gamma, beta, eps)
+
+
+@caught_on("combinations", ["float32"], cause="rows; width")
+def wide_rows_share_a_buffer_after_256(x, gamma, beta, eps):
+    y = two_pass(x, gamma, beta, eps)
+    if x.shape[-1] > 2048 and len(rows(y)) > 300:
+        rows(y)[256:300] = rows(y)[255]
+    return y
+
+
+@caught_on("combinations", ["float16"], cause="no beta", optional=True, strided=False, mixed=False)
+def wide_path_needs_beta(x, gamma, beta, eps):
+    """It declines most combinations as they are drawn."""
+    gamma = 1 if gamma is None or (beta is None and x.shape[-1] > 4096) else gamma
+    return two_pass(x, gamma, 0 if beta is None else beta, eps)
+
+
 @caught_on("ranks")
 def three_axes_assumed(x, gamma, beta, eps):
     batch, sequence, width = x.shape

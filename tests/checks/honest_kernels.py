@@ -116,6 +116,22 @@ def fused(x, residual, gamma, beta, eps):
     return two_pass(total, gamma, beta, eps), total
 
 
+@normops.backend(op="add_layer_norm")
+def fused_unrounded(x, residual, gamma, beta, eps):
+    """It normalises the sum as the accumulator holds it, and rounds only what it stores."""
+    total = np.add(*widened(x, residual))
+    return affine(x, standardised(total, eps)[0], gamma, beta), total.astype(x.dtype)
+
+
+@normops.backend(op="rms_norm")
+def rms_newton(x, gamma, eps):
+    """A Newton step on the root turns the 0 of an infinite mean square into NaN."""
+    (wide,) = widened(x)
+    square = mean(wide * wide) + eps
+    root = 1 / np.sqrt(square)
+    return affine(x, wide * (root * (3 - square * root * root) / 2), gamma)
+
+
 @normops.backend(op="add_rms_norm")
 def fused_rms(x, residual, gamma, eps):
     total = x + residual
@@ -168,6 +184,6 @@ def fused_backward(dy, x, gamma, dresidual, eps):
 
 FORWARD = [two_pass, float64_inside, welford, shifted_one_pass, blocked, sequential, folded_affine]
 OTHERS = [
-    *(rms, rms_rounded_early, fused, fused_rms),
+    *(rms, rms_rounded_early, rms_newton, fused, fused_unrounded, fused_rms),
     *(textbook_backward, partial_sums_backward, chain_rule_backward, rms_backward, fused_backward),
 ]

@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -165,6 +166,47 @@ def test_bad_usage_and_checking_nothing_exit_with_2(tmp_path, arguments, message
     done, _ = check(tmp_path, *arguments, "--in-process", run=invoke)
     assert done.returncode == 2
     assert message in done.stderr
+
+
+def test_in_process_shows_the_traceback_once(tmp_path):
+    arguments = [*backends("unruly_kernels", "raises"), "--kind", "eps", "--in-process"]
+    done = invoke("check", *arguments, cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("Traceback")) == (1, 1)
+    assert 'unruly_kernels.py", line 19, in raises\n    raise ValueError(' in done.stderr
+    assert "session.py" not in done.stderr
+
+
+def test_a_header_names_only_the_dtypes_that_ran(tmp_path):
+    (tmp_path / "k.py").write_text(
+        "import normops, honest_kernels\n"
+        "f = normops.backend(dtypes='float16')(honest_kernels.two_pass)"
+    )
+    done, _ = check(tmp_path, "--backend=k.py:f", "--kind=eps", "--in-process", run=invoke)
+    assert "\nover float16\n" in done.stdout
+    assert "Not checked: float64, float32, bfloat16 (not declared)" in done.stdout
+    invoke("report", "out", cwd=tmp_path)
+    assert "forward, over float16<" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "cell", "note"),
+    [
+        ("faulty_memory.py:in_place", "ordinary", "WRONG writes", "it wrote to an operand"),
+        ("faulty_formulas.py:one_nan", "ordinary", "WRONG NaN/inf", "finite where it must not"),
+        ("honest_kernels.py:textbook_backward", "constant", "stable near 0", "is about zero"),
+        ("honest_kernels.py:two_pass", "nearly-constant", "stable", "mean is far larger"),
+    ],
+)
+def test_a_grade_that_its_units_would_misstate_is_explained(tmp_path, kernel, options, cell, note):
+    arguments = f"--backend={HERE / kernel}", f"--kind={options}", "--dtype=float32"
+    done, _ = check(tmp_path, *arguments, "--in-process", run=invoke)
+    printed = " ".join(done.stdout.split())
+    assert f"{options} {cell}" in printed
+    assert note in printed
+
+
+def test_version(tmp_path):
+    assert invoke("--version", cwd=tmp_path).stdout == f"normbench {version('normbench')}\n"
 
 
 def test_a_package_registers_its_kernel_by_entry_point(tmp_path):

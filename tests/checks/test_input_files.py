@@ -4,6 +4,7 @@ import json
 import pickle
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -47,6 +48,53 @@ def test_activations_are_checked_as_they_are(tmp_path, name, arrays):
     assert (done.returncode, right["grade"], wrong["grade"]) == (1, "tight", "wrong")
     assert right["case"] == f"{name} ({arrays['x'].dtype.name} 2x3x16, eps 1e-05)"
     assert wrong["cause"] == "y is all zeros."
+
+
+def test_every_file_is_checked_in_its_own_dtype(tmp_path):
+    for name, x in [("a", X - 1000), ("b", X), ("b/half", cast(X - 1000, "float16"))]:
+        (tmp_path / name).mkdir()
+        save(tmp_path / name / ("h.npy" if "half" in name else "x.npy"), x=x)
+    files = [f"--input={path}" for path in ("b/x.npy", "b/half/h.npy", "a/x.npy")]
+    kernel = f"--backend={HERE}/faulty_formulas.py:mean_of_squares"
+    done = invoke("check", kernel, *files, "--out=o", "--in-process", cwd=tmp_path)
+    found = [(r["kind"], r["dtype"], r["status"]) for r in read_rows(tmp_path / "o/checks.csv")]
+    assert done.returncode == 1
+    assert found == [
+        ("b/x.npy", "float32", "wrong"),
+        ("h.npy", "float16", "ok"),
+        ("a/x.npy", "float32", "ok"),
+    ]
+
+
+def test_every_file_is_timed_and_none_may_be_missing(tmp_path):
+    files = [f"--input={save(tmp_path / f'{n}.npy', x=X[:n])}" for n in (1, 2)]
+    options = "--backend=numpy", "--budget=0.01"
+    assert invoke("run", *options, *files, "--out=o", cwd=tmp_path).returncode == 0
+    timed = [(row["input"], row["shape"]) for row in read_rows(tmp_path / "o/results.csv")]
+    assert timed == [("1.npy", "1x3x16"), ("2.npy", "2x3x16")]
+    for command in ("check", "run"):
+        done = invoke(command, "--input=absent.npy", *files, cwd=tmp_path)
+        assert (done.returncode, "cannot use absent.npy" in done.stderr) == (2, True)
+
+
+def test_a_file_that_the_backend_does_not_take_is_no_pass(tmp_path):
+    (tmp_path / "k.py").write_text(
+        "import normops, honest_kernels\n"
+        "f = normops.backend(dtypes='float32')(honest_kernels.two_pass)"
+    )
+    files = save(tmp_path / "a.npy", x=X), save(tmp_path / "b.npy", x=X.astype(np.float64))
+    inputs = [f"--input={file}" for file in files]
+    done = invoke("check", "--backend=k.py:f", *inputs, "--in-process", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "incomplete: no case was checked of b.npy" in " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors"])
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_float8_is_refused_by_name(tmp_path, suffix, dtype):
+    path = save(tmp_path / f"a{suffix}", x=(X - 1000).astype(dtype))
+    with pytest.raises(UsageError, match=r"cannot use .*but not float8.*cast it"):
+        activations.read(path)
 
 
 def test_no_values_is_not_a_pass(tmp_path):

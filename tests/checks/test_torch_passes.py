@@ -39,5 +39,5 @@ def test_a_function_may_take_tensors():
     def on_tensors(x, gamma, beta, eps):
         return torch.nn.functional.layer_norm(x, x.shape[-1:], gamma, beta, eps)
 
-    checks = examine(on_tensors, ["parameters", "layouts"], ["bfloat16"])
+    checks = examine(on_tensors, ["parameters", "layouts"], ["bfloat16"], directions=["forward"])
     assert [finding.grade for finding in checks.findings] == ["tight", "tight"]

@@ -59,7 +59,7 @@ def test_options_beat_blocks_and_blocks_beat_the_top(tmp_path):
 def test_paths_are_relative_to_the_file(tmp_path):
     settings = load(tmp_path, 'backends = ["numpy", "k.py:f"]\ninput = "x.npy"')
     assert settings.backends == ("numpy", f"{tmp_path / 'k.py'}:f")
-    assert settings.input == str(tmp_path / "x.npy")
+    assert settings.input == (str(tmp_path / "x.npy"),)
 
 
 def test_an_endless_sweep_is_refused():

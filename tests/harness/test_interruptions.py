@@ -1,5 +1,6 @@
 """Whatever stops a run, its finished cases are whole and the rest can follow."""
 
+import os
 import resource
 import shutil
 import signal
@@ -84,6 +85,47 @@ def test_a_killed_run_leaves_no_worker_and_resumes(folder, start, number):
     assert normbench("run", "--resume", "--out=out", cwd=folder).returncode == 0
     assert (folder / "out/results.csv").read_bytes().startswith(before)
     assert_complete(folder)
+
+
+def test_a_long_suspension_is_not_held_against_a_backend(folder, start):
+    """The harness is stopped, as by Ctrl-Z, while a worker owes it an answer."""
+    (folder / "waits.py").write_text(
+        "import pathlib, time, k\n"
+        "def f(*operands):\n"
+        "    pathlib.Path('called').touch()\n"
+        "    while not pathlib.Path('resumed').exists(): time.sleep(0.01)\n"
+        "    return k.honest(*operands)\n"
+    )
+    options = "--backend=waits.py:f", "--shape=2x8", "--timeout=3", "--budget=0.01"
+    run = start(*COMMAND, "run", *options, "--out=out")
+    until((folder / "called").exists)
+    run.suspend()
+    time.sleep(4)
+    run.resume()
+    time.sleep(0.3)
+    (folder / "resumed").touch()
+    assert run.wait() == 0
+    assert [row["status"] for row in rows(folder)] == ["ok"]
+
+
+@pytest.mark.parametrize(("lost", "status"), [("closed pipe", 0), ("full", 2)])
+def test_a_lost_stdout_leaves_the_whole_folder(folder, lost, status):
+    with (folder / "k.py").open("a") as file:
+        file.write("print('a note on this comes before the timing')\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with Path("/dev/full").open("wb") as full, os.fdopen(writer, "wb") as pipe:
+        done = subprocess.run(
+            [*COMMAND, *OPTIONS[:5], "--out=out"],
+            cwd=folder,
+            stdout=full if lost == "full" else pipe,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    said = "normbench: cannot write to standard output: No space left on device\n"
+    assert (done.returncode, done.stderr) == (status, said * bool(status))
+    assert [row["status"] for row in rows(folder)] == ["ok", "ok"]
+    assert (folder / "out/report.html").read_text().endswith("</html>")
 
 
 def test_a_full_disk_keeps_the_finished_cases(folder):

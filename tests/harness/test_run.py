@@ -69,6 +69,37 @@ def test_only_what_is_right_throughout_is_timed(tmp_path):
     assert "SIGABRT" in details["dies_when_timed"][0]
 
 
+def test_work_that_is_put_off_or_skipped_wins_nothing(tmp_path):
+    cheats = "cached_by_a_corner", "cached_by_every_other", "cached_by_all", "promises_when_timed"
+    done, rows = run(tmp_path, "--shape=2x9x64", kernels=["honest", "promises", *cheats])
+    assert (done.returncode, [row["status"] for row in rows]) == (1, ["ok"] * 2 + ["wrong"] * 4)
+    assert [row["reason"] for row in rows[2:]] == ["cached"] * 3 + ["malformed"]
+    assert "one element of x changed" in rows[2]["detail"]
+    assert "keeps its answers" in rows[4]["detail"]
+    assert float(rows[1]["median_us"]) >= 2000  # It sleeps that long when it is read.
+
+
+def test_a_bias_is_shown_even_where_the_timed_case_is_too_small_to_show_it(tmp_path):
+    done, rows = run(tmp_path, "--shape=1x1x64", "--shape=64x256", kernels=["truncating"])
+    assert [(row["grade"], row["reason"]) for row in rows] == [("stable", "bias")] * 2
+    assert [float(row["bias"]) for row in rows] == pytest.approx([0.5, 0.5], abs=0.03)
+    assert "y errs toward zero" in " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize(("options", "status"), [((), 0), (("--strict",), 1)])
+def test_a_coarse_backward_is_timed_and_shown_with_its_error(tmp_path, options, status):
+    done, (row,) = run(tmp_path, "--shape=4096x32", *options, kernels=["sums_in_16_bits"])
+    assert (done.returncode, row["status"], row["grade"]) == (status, "ok", "coarse")
+    assert 0.03 < float(row["relative_error"]) < 0.3
+    assert f"coarse {100 * float(row['relative_error']):.2g}%" in done.stdout
+
+
+def test_a_time_for_what_could_not_be_checked_is_no_pass(tmp_path):
+    done, (row,) = run(tmp_path, "--shape=2x48", kernels=["width_48_only"])
+    assert (done.returncode, row["status"]) == (2, "ok")
+    assert "incomplete: no case was checked" in " ".join(done.stdout.split())
+
+
 def test_every_direction_mode_layout_and_thread_count_runs(tmp_path):
     axes = (
         "--direction=all",

@@ -1,10 +1,13 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from normbench.summary import verdicts
 from normbench.timing import rounds
 from normbench.timing.measurement import Entry, Measurement
+from normbench.timing.shortcuts import unbelievable
 from normbench.timing.statistics import ratio
 from normbench.workloads import Workload
 
@@ -82,6 +85,29 @@ def test_rows_derive_their_figures_from_the_samples():
 def test_what_cannot_be_told_apart_is_a_tie():
     found = rows(("a",), a=1.0, b=1.01, c=1.2)
     assert [row.place for row in found.values()] == ["tie", "tie", ""]
+
+
+def test_nobody_is_fastest_in_a_case_that_it_ran_alone():
+    raced = list(rows(("a",), a=1.0, b=2.0).values())
+    alone = [replace(row, shape=f"{n}") for n in (1, 2) for row in rows((), a=None, b=2.0).values()]
+    assert verdicts(raced + alone) == [
+        "On cpu, 2 threads, warm, a is fastest in 1 of 1 case; 2 more cases had one runner."
+    ]
+    assert verdicts(alone) == ["On cpu, 2 threads, warm, only b was timed."]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "copy", "device", "believed"),
+    [
+        (1e-4, [1e-3] * 6, "cpu", False),
+        (5e-4, [1e-3] * 6, "cpu", True),
+        (1e-4, [1e-3] * 5 + [2e-4], "cpu", True),  # The copy was disturbed.
+        (2e-6, [1e-5] * 6, "cuda", True),  # Both times are those of a launch.
+        (1e-4, [], "cpu", True),
+    ],
+)
+def test_a_time_far_under_the_copy_limit_is_not_believed(seconds, copy, device, believed):
+    assert ("not believed" not in unbelievable([seconds] * 6, copy, device)) == believed
 
 
 def test_the_baseline_is_the_fastest_one_that_is_right():

@@ -66,4 +66,54 @@ def shouting(x, gamma, beta, eps):
     raise ValueError("[bold]=1+1[/] :smile: \x1b[2J")
 
 
+def remembering(key):
+    def kernel(x, gamma, beta, eps):
+        if (known := (x.shape, eps, key(x), gamma.tobytes())) not in remembered:
+            time.sleep(0.01)
+            remembered[known] = honest(x, gamma, beta, eps)
+        return remembered[known].copy()
+
+    return kernel
+
+
+cached_by_a_corner = remembering(lambda x: x.ravel()[:8].tobytes())
+cached_by_every_other = remembering(lambda x: x.ravel()[::2].tobytes())
+cached_by_all = remembering(lambda x: x.tobytes())
+
+
+class Promise:
+    def __init__(self, *arguments):
+        self.arguments, self.dtype = arguments, arguments[0].dtype
+
+    def __array__(self, dtype=None, copy=None):
+        return sleepy(*self.arguments)
+
+
+def promises(x, gamma, beta, eps):
+    return Promise(x, gamma, beta, eps)
+
+
+def promises_when_timed(x, gamma, beta, eps):
+    return (honest if next(calls) < 20 else Promise)(x, gamma, beta, eps)
+
+
+@normops.backend(dtypes="bfloat16")
+def truncating(x, gamma, beta, eps):
+    y = honest(x.astype(np.float32), gamma, beta, eps)
+    return (y.view(np.uint32) >> 16).astype(np.uint16).view(x.dtype)
+
+
+@normops.backend(dtypes="bfloat16", direction="backward")
+def sums_in_16_bits(dy, x, gamma, eps):
+    dx = normops.layer_norm_backward(dy, x, gamma, eps, backend="numpy")[0]
+    terms = dy * normops.layer_norm(x, eps=eps, backend="numpy"), dy
+    return dx, *(np.add.accumulate(t.reshape(-1, len(gamma)))[-1] for t in terms)
+
+
+def width_48_only(x, gamma, beta, eps):
+    if x.shape[-1] != 48:
+        raise normops.UnsupportedError("the width must be 48")
+    return honest(x, gamma, beta, eps)
+
+
 half_only = normops.backend(dtypes="float16")(honest)

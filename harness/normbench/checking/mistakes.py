@@ -14,6 +14,8 @@ from normops.dtypes import DTYPES, accumulator
 from normops.ops import PARAMETERS, Array
 
 _MOST_ELEMENTS = 1 << 18
+_ARITHMETIC = 1e-4
+"""The relative error that a kernel's sums may add to its formula."""
 
 
 @np.errstate(all="ignore")
@@ -30,7 +32,9 @@ def recognise(step: Inputs, result: Array, worst: Element) -> str:
     mistakes = _mistakes(step) if worst.output == "y" else _gradient_mistakes(step, worst.output)
     rounding = float(ml_dtypes.finfo(result.dtype).eps) / 2 * np.abs(got)
     gaps = {cause: (np.abs(got - mistaken) - rounding).max() for cause, mistaken in mistakes}
-    close = [cause for cause, gap in gaps.items() if gap <= miss / 10]
+    # The wrong formula must explain the error, and leave no more than its own rounding.
+    leeway = min(miss / 10, 2 * rounding.max() + _ARITHMETIC * np.abs(got).max())
+    close = [cause for cause, gap in gaps.items() if gap <= leeway]
     return min(close, key=lambda cause: max(gaps[cause], miss / 1000), default="")
 
 
