@@ -54,8 +54,12 @@ def _bind(
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     if len(results) != len(forward.outputs) or not all(isinstance(r, Tensor) for r in results):
         raise TypeError(f"the forward pass must return the tensors {', '.join(forward.outputs)}")
-    if not results[0].requires_grad and operands["x"].numel():
-        raise _no_backward("its result is not attached to its inputs")
+    if not results[0].requires_grad:
+        if (x := operands["x"]).numel():
+            raise _no_backward("its result is not attached to its inputs")
+        # Returning early without rows is fine, if one row has a gradient.
+        row = x.new_ones(1, x.shape[-1])
+        _bind(function, op, dict.fromkeys(op.inputs, row), gamma, eps)()
     upstream = operands["dy"], operands.get("dresidual")
     attached = [pair for pair in zip(results, upstream, strict=False) if pair[0].requires_grad]
     outputs, incoming = [r for r, _ in attached], [gradient for _, gradient in attached]

@@ -225,6 +225,12 @@ def large_sum_normalised_in_16_bits(x, residual, gamma, beta, eps):
     return two_pass(rough, gamma, beta, eps), total
 
 
+@caught_on("ordinary", ["bfloat16"], op="add_rms_norm", cause="truncated")
+def sum_truncated(x, residual, gamma, eps):
+    total = (np.add(*widened(x, residual)).view(np.uint32) >> 16).astype(np.uint16).view(x.dtype)
+    return rms(total, gamma, eps), total
+
+
 @caught_on("ordinary", op="add_rms_norm", cause="not x + residual")
 def sum_is_x(x, residual, gamma, eps):
     return rms(x + residual, gamma, eps), x.copy()

@@ -158,7 +158,7 @@ def writes_past_the_end_of_gamma(x, gamma, beta, eps):
     return two_pass(x, gamma, beta, eps)
 
 
-@caught_on("all-written", subtle=False)
+@caught_on("all-written", subtle=False, cause=".")  # The evidence is whatever the memory held.
 def nothing_written(x, gamma, beta, eps):
     """The allocator may hand over the memory of a right result that was just freed."""
     return np.empty_like(x)

@@ -99,6 +99,11 @@ def test_a_function_for_inference_passes_unless_its_backward_is_asked_for(functi
         assert_correct(on_tensors()(function), kinds=FEW, directions=["forward", "backward"])
 
 
+def test_an_early_return_without_rows_has_gradients_of_zero():
+    kernel = on_tensors()(lambda x, *rest: rms(x, *rest) if x.numel() else torch.empty_like(x))
+    assert findings_of(kernel, kinds=FEW)["backward", "empty"].grade == "tight"
+
+
 def test_a_backward_that_raises_fails():
     kernel = on_tensors()(lambda x, gamma, eps: Scaled.apply(rms(x, gamma, eps), torch.ones(7)))
     with pytest.raises(AssertionError, match="crashed on ordinary"):

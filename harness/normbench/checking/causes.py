@@ -104,6 +104,9 @@ CAUSES = [
         "accumulator", "Sums or squares are held in too narrow a type.", "values", _in_a_statistic
     ),
     _cause(
+        "accumulator", "A long sum is held in too narrow a type.", "great-width", _in_a_statistic
+    ),
+    _cause(
         "eps",
         "eps is ignored, fixed, added outside the root, or rounded away.",
         "values",

@@ -39,11 +39,8 @@ def concluded(
 ) -> list[Finding]:
     """The findings, with one more for each named thing that a named backend had no case of."""
     # A function on tensors does not say whether it has a backward, and need not have one.
-    # An empty input has no gradient to get, so it shows nothing.
     with_backward = {
-        (f.backend, f.device)
-        for f in findings
-        if ran(f) and f.direction == "backward" and f.kind != "empty"
+        (f.backend, f.device) for f in findings if ran(f) and f.direction == "backward"
     }
     found = [
         replace(f, status="unsupported")

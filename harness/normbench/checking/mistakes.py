@@ -42,6 +42,9 @@ def recognise(step: Inputs, result: Array, worst: Element) -> str:
 def observe(result: Array, worst: Element) -> str:
     """What is plain to see in a result."""
     if worst.output == "sum":
+        toward_zero = np.nextafter(result.dtype.type(worst.expected), result.dtype.type(0))
+        if worst.got == toward_zero:
+            return "The sum is one step nearer zero than x + residual, as if it were truncated."
         return "The second result is not x + residual, rounded once to x's dtype."
     if not result.any():
         return f"{worst.output} is all zeros."
@@ -78,7 +81,7 @@ def statistic_at_fault(step: Inputs, result: Array, worst: Element) -> tuple[str
     overflow = ""
     if abs(factors[0] + 1) < 1e-3 and squares > float(ml_dtypes.finfo(result.dtype).max):
         overflow = f"rstd is zero, and the sum of squares is too large for {result.dtype}."
-    return "variance" if 4 * of_variance > of_mean else "mean", overflow
+    return "variance" if of_variance > of_mean else "mean", overflow
 
 
 def _forward_operands(step: Inputs) -> tuple[Array, Array, Array]:
