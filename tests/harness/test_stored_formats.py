@@ -12,7 +12,7 @@ from normbench.timing.measurement import Measurement
 def test_a_reproducer_of_format_1():
     case = activations.read(Path(__file__).with_name("format-1-reproducer.safetensors")).replay
     (step,) = case.steps
-    assert (case.kind, case.shape, step.eps) == ("layouts", (1, 2, 2), 1e-5)
+    assert (case.kind, case.shape, step.eps) == ("layouts", (1, 3, 2), 1e-5)
     assert step.operands["x"].steps == (78, 26, 1)
 
 
