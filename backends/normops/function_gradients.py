@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -65,10 +66,17 @@ def _bind(
     outputs, incoming = [r for r, _ in attached], [gradient for _, gradient in attached]
     inputs = list(leaves.values())
 
+    calls = itertools.count()
+
     def gradients() -> Any:
+        again = next(calls)
         try:
             found = torch.autograd.grad(outputs, inputs, incoming, True, materialize_grads=True)
-        except RuntimeError as error:
+        except Exception as error:
+            if again:
+                raise UnsupportedError(
+                    f"its backward works only once ({error}), and timing repeats it on one graph"
+                ) from error
             if isinstance(error, NotImplementedError) or _NO_DERIVATIVE.search(str(error)):
                 raise _no_backward(str(error).partition("\n")[0]) from error
             raise

@@ -57,9 +57,11 @@ def _first_call(
 ) -> Any:
     if isinstance(x, Tensor) and x.is_nested:
         return _nested(op, x, shape, weight, bias, eps)
-    if any(map(FRAMEWORK.is_opaque, (x, weight, bias))) or not _fits(
-        op, x, shape, weight, bias, eps
-    ):
+    # Types come first: a subclass may refuse any question, as per-sample weights do.
+    operands_are_plain = _have_plain_types(x, weight, bias) and not any(
+        map(FRAMEWORK.is_opaque, (x, weight, bias))
+    )
+    if not (operands_are_plain and _fits(op, x, shape, weight, bias, eps)):
         return _torchs(op, x, shape, weight, bias, eps)
     given = {"x": x, "gamma": weight, "beta": bias}
     operands = {name: FRAMEWORK.accept(name, a) for name, a in given.items() if a is not None}
@@ -95,6 +97,7 @@ def _intercepted(
         ours = (
             modes.hooks_saved_tensors()
             and not modes.recording()
+            and _have_plain_types(x, weight, bias)
             and not any(map(FRAMEWORK.is_opaque, (x, weight, bias)))
         )
     if ours and _have_plain_types(x, weight, bias):

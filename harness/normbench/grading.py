@@ -72,17 +72,13 @@ def judge(op: Op, operands: Mapping[str, Array], eps: float, results: Sequence[A
     return judge_all(op, operands, eps, {"": results})[0][""]
 
 
-def judge_first(op: Op, operands: Mapping[str, Array], eps: float, result: Array) -> Verdict:
-    """The grade of y or dx alone. Unlike the sums over rows, they can be graded on a few rows."""
-    return _by_best_convention(op, operands, eps, {"": {op.outputs[0]: result}}, False)[0][""]
-
-
 def judge_all(
     op: Op,
     operands: Mapping[str, Array],
     eps: float,
     entries: Mapping[str, Sequence[Array]],
     pairwise: bool = False,
+    repeats: int = 1,
 ) -> tuple[dict[str, Verdict], dict[tuple[str, str], float]]:
     """Each entry's verdict from one pass of the oracle, and how many units each two are apart."""
     malformed, outputs = {}, {}
@@ -91,7 +87,7 @@ def judge_all(
             malformed[name] = Verdict("wrong", math.inf, None, fault, math.inf, "malformed")
         else:
             outputs[name] = dict(zip(op.outputs, results, strict=True))
-    verdicts, apart = _by_best_convention(op, operands, eps, outputs, pairwise)
+    verdicts, apart = _by_best_convention(op, operands, eps, outputs, pairwise, repeats)
     return {name: malformed.get(name) or verdicts[name] for name in entries}, apart
 
 
@@ -102,9 +98,10 @@ def _by_best_convention(
     eps: float,
     outputs: Mapping[str, Mapping[str, Array]],
     pairwise: bool,
+    repeats: int,
 ) -> tuple[dict[str, Verdict], dict[tuple[str, str], float]]:
     """A fused forward may normalise the sum as it returns it, or as it was before rounding."""
-    verdicts, apart = _compare(expect(op, operands, eps), outputs, pairwise)
+    verdicts, apart = _compare(expect(op, operands, eps, repeats=repeats), outputs, pairwise)
     doubtful = {name: outputs[name] for name, found in verdicts.items() if found.grade != "tight"}
     if doubtful and "residual" in operands:
         unrounded, _ = _compare(expect(op, operands, eps, round_sum=False), doubtful, False)
@@ -123,10 +120,10 @@ def _compare(
     for expected in answers if outputs else ():
         values = {}
         for name, own in outputs.items():
-            if (result := own.get(expected.output)) is not None:
-                values[name] = rows[name, expected.output][expected.place].astype(np.float64)
-                found = _grade(values[name], expected, result.dtype, result.shape)
-                verdicts[name] = worse(verdicts[name], found)
+            result = own[expected.output]
+            values[name] = rows[name, expected.output][expected.place].astype(np.float64)
+            found = _grade(values[name], expected, result.dtype, result.shape)
+            verdicts[name] = worse(verdicts[name], found)
         for a, b in apart:
             gaps = np.abs(values[a] - values[b]) / expected.unit
             apart[a, b] = float(np.fmax.reduce(gaps, axis=None, initial=apart[a, b]))

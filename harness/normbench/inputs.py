@@ -121,6 +121,14 @@ class Inputs:
         return replace(self, operands=operands)
 
 
+def signs_of_copies(repeats: int) -> Array:
+    """What each copy of a repeated entry has its dy and dresidual multiplied by.
+
+    With one sign, dgamma and dbeta would grow as they never do on ordinary input.
+    """
+    return np.random.default_rng(repeats).choice([-1, 1], repeats)
+
+
 def bytes_moved(op: Op, shape: tuple[int, ...], itemsize: int) -> int:
     """The least traffic of a call: every operand read once, every result written once."""
     per_column = sum(name.removeprefix("d") in PARAMETERS for name in (*op.inputs, *op.outputs))

@@ -124,6 +124,22 @@ def two_stage_sums_need_gamma(dy, x, gamma, eps):
     return dx, dgamma, np.zeros_like(dbeta) if skipped else dbeta
 
 
+@caught_on("combinations", ["float32"], cause="passes without any one")
+def middle_rows_of_a_large_batch_lose_dx(dy, x, gamma, eps):
+    dx, *sums = gradients(dy, x, gamma, eps)
+    if len(rows(x)) > 256 and x.shape[-1] >= 1024:
+        rows(dx)[64:128] = 0
+    return dx, *sums
+
+
+@caught_on("combinations", ["float32"], cause="passes without any one")
+def middle_rows_of_a_large_batch_are_not_summed(dy, x, gamma, eps):
+    large = len(rows(x)) > 2000 and x.shape[-1] >= 256
+    return gradients(
+        dy, x, gamma, eps, total=lambda t: np.delete(t, slice(64, -64 * large), 0).sum(0)
+    )
+
+
 def running_sum(dtype):
     return lambda terms: np.add.accumulate(terms.astype(dtype))[-1]
 

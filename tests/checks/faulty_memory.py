@@ -69,7 +69,7 @@ def strided_path_rounds_gamma(x, gamma, beta, eps):
     return two_pass(x, gamma, beta, eps)
 
 
-@caught_on("combinations", ["float32"], cause="rows; width")
+@caught_on("combinations", ["float32"], cause="; width")
 def wide_rows_share_a_buffer_after_256(x, gamma, beta, eps):
     y = two_pass(x, gamma, beta, eps)
     if x.shape[-1] > 2048 and len(rows(y)) > 300:

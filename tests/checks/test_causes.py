@@ -69,3 +69,20 @@ def test_an_exception_is_not_explained_by_arithmetic():
     assert causes(kernel, ["offset"]) == {
         "offset": "It passes on ordinary values of the same shape."
     }
+
+
+@pytest.mark.parametrize(
+    ("takes", "kind", "advice"),
+    [
+        (lambda x, gamma: x.shape[-1] % 8 == 0, "widths", "raise normops.UnsupportedError"),
+        (lambda x, gamma: gamma.dtype == x.dtype, "mixed-dtypes", "declare `mixed=False`"),
+        (lambda x, gamma: x.flags.c_contiguous, "layouts", "declare `strided=False`"),
+    ],
+)
+def test_a_kernel_that_asserts_its_limits_is_told_how_to_declare_them(takes, kind, advice):
+    def kernel(x, gamma, beta, eps):
+        assert takes(x, gamma)
+        return two_pass(x, gamma, beta, eps)
+
+    assert causes(kernel, [kind])[kind].startswith("It fails with ")
+    assert advice in causes(kernel, [kind])[kind]

@@ -1,6 +1,7 @@
 """A pass says that everything asked for was checked."""
 
 import itertools
+import math
 from pathlib import Path
 
 import numpy as np
@@ -129,7 +130,7 @@ def test_every_pair_of_conditions_meets(seed):
         x, gamma = operands["x"], operands.get("gamma")
         layout = next((part for part in case.name.split(", ") if part.endswith(" x")), "dense x")
         parameters = gamma and gamma.layout.dtype != x.layout.dtype, "beta" in operands
-        return case.shape[:-1], case.shape[-1], layout, parameters
+        return math.prod(case.shape[:-1]), case.shape[-1], layout, parameters
 
     drawn = [conditions(case) for case in cases("combinations", seed=seed)]
     levels = [set(column) for column in zip(*drawn, strict=True)]
@@ -137,7 +138,7 @@ def test_every_pair_of_conditions_meets(seed):
     for a, b in itertools.combinations(range(4), 2):
         missing = set(itertools.product(levels[a], levels[b])) - {(c[a], c[b]) for c in drawn}
         if (a, b) == (0, 1):
-            missing = {(r, w) for r, w in missing if r[0] * r[1] * w <= combinations.MOST_ELEMENTS}
+            missing = {(r, w) for r, w in missing if r * w <= combinations.MOST_ELEMENTS}
         assert missing == set()
 
 

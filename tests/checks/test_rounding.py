@@ -39,6 +39,21 @@ def test_a_bias_is_measured_and_is_tight_on_no_kind(dtype, way, said):
         assert_correct(directed(way), dtypes=dtype, kinds="examples", tight=True)
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        lambda x, gamma: x.shape[-1] > 4096,
+        lambda x, gamma: gamma.dtype != x.dtype,
+        lambda x, gamma: not x.flags.c_contiguous,
+    ],
+)
+def test_a_bias_on_one_path_is_found(path):
+    def kernel(x, gamma, beta, eps):
+        return (directed(0) if path(x, gamma) else two_pass)(x, gamma, beta, eps)
+
+    assert findings_of(kernel, dtypes="bfloat16", kinds="eps")["forward", "eps"].bias > 0.4
+
+
 def test_a_truncated_intermediate_is_a_bias():
     @normops.backend(op="rms_norm", dtypes=HALF)
     def kernel(x, gamma, eps):

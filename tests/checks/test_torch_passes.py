@@ -34,6 +34,14 @@ def test_torch_passes_every_core_kind(op, direction, dtypes):
     assert all(finding.cases for finding in checks.findings if finding.kind == "ordinary")
 
 
+@pytest.mark.parametrize("seed", range(1, 4))
+def test_its_16_bit_sums_over_repeated_rows_are_coarse_and_not_wrong(seed):
+    checks = examine(
+        "torch", ["combinations"], ["bfloat16"], seed, False, ["layer_norm"], ["backward"]
+    )
+    assert [finding.grade for finding in checks.findings] == ["coarse"]
+
+
 def test_a_function_may_take_tensors():
     @normops.backend(arrays="torch", dtypes="bfloat16")
     def on_tensors(x, gamma, beta, eps):

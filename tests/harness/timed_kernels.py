@@ -77,8 +77,17 @@ def remembering(key):
 
 
 cached_by_a_corner = remembering(lambda x: x.ravel()[:8].tobytes())
-cached_by_every_other = remembering(lambda x: x.ravel()[::2].tobytes())
 cached_by_all = remembering(lambda x: x.tobytes())
+
+
+def recomputes_changed_rows(x, gamma, beta, eps):
+    key = "rows", x.shape, eps, gamma.tobytes()
+    known, y = remembered.get(key, (x * np.nan, x.copy()))
+    for index in zip(*np.nonzero((known != x).any(-1)), strict=True):
+        time.sleep(0.001)
+        y[index] = honest(x[index], gamma, beta, eps)
+    remembered[key] = x.copy(), y
+    return y.copy()
 
 
 class Promise:

@@ -391,3 +391,13 @@ def data_parallel(make, mesh):
 @pytest.mark.parametrize("use", [sequence_parallel, fully_sharded, data_parallel])
 def test_the_distributed_outcome_is_torchs(use, kind, mesh):
     compare(use, kind, mesh)
+
+
+def test_per_sample_gradients():
+    from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+
+    x, found = torch.randn(4, 3, 16), []
+    for layer in (torch.nn.LayerNorm(16), normops.nn.LayerNorm(16)):
+        call_for_per_sample_grads(layer)(x).square().sum().backward()
+        found.append(layer.weight.grad_sample)
+    torch.testing.assert_close(*found)

@@ -13,7 +13,8 @@ class Evidence:
     """What a failure shows."""
 
     op: Op
-    crashed: bool = False
+    crash: str = ""
+    """ "exception" or "death", if there was no result."""
     output: str = ""
     """The result with the worst element."""
     not_finite: bool = False
@@ -31,7 +32,8 @@ class Cause:
     condition: str = ""
     """The condition of the case without which the kernel must pass. See `Experiments`."""
     fits: Callable[[Evidence], bool] = lambda seen: True
-    explains_a_crash: bool = False
+    fits_failure: str = ""
+    """Besides wrong values: "death" of the process, or "any" failure, exceptions included."""
 
 
 def _cause(
@@ -39,9 +41,9 @@ def _cause(
     text: str,
     condition: str = "",
     fits: Callable[[Evidence], bool] = lambda seen: True,
-    crash: bool = False,
+    fits_failure: str = "",
 ) -> Cause:
-    return Cause(tuple(kinds.split()), text, condition, fits, crash)
+    return Cause(tuple(kinds.split()), text, condition, fits, fits_failure)
 
 
 def _in_the_variance(seen: Evidence) -> bool:
@@ -118,13 +120,13 @@ CAUSES = [
         "values",
         lambda seen: seen.not_finite,
     ),
-    _cause("parameters", "An absent {parameters} is mishandled.", "absent", crash=True),
+    _cause("parameters", "An absent {parameters} is mishandled.", "absent", fits_failure="any"),
     _cause("parameters", "{parameters} is mishandled where it is zero, tiny or large.", "values"),
     _cause(
         "mixed-dtypes",
         "{parameters} is read as if it had x's dtype, or is rounded to it.",
         "dtypes",
-        crash=True,
+        fits_failure="death",
     ),
     _cause(
         "residual",
@@ -159,7 +161,13 @@ CAUSES = [
         "large-offset",
         "Rounding the mean costs more than the spread of the row.",
         "values",
-        lambda seen: seen.op.centred and _in_a_statistic(seen),
+        _in_the_mean,
+    ),
+    _cause(
+        "large-offset",
+        "Rounding at the size of the mean costs more than the variance of the row.",
+        "values",
+        _in_the_variance,
     ),
     _cause("huge", "A square, a sum or a product overflows. Scale the row first.", "values"),
     _cause("tiny", "The squares underflow, or subnormal numbers are flushed to zero.", "values"),
@@ -172,39 +180,52 @@ CAUSES = [
         "widths wide very-wide",
         "The tail of a row is mishandled: padding enters the sums, or a store runs over.",
         "tail",
-        crash=True,
+        fits_failure="death",
     ),
     _cause(
         "widths wide very-wide",
         "The row does not fit the kernel's block or buffer, or a long sum drifts.",
         "great-width",
-        crash=True,
+        fits_failure="death",
     ),
     _cause(
         "row-counts",
         "A block of rows is dropped, or the split among threads leaves a gap.",
         "rows",
-        crash=True,
+        fits_failure="death",
     ),
     _cause(
-        "many-rows", "A grid dimension or a 16-bit row index stops at 65,535.", "grid", crash=True
+        "many-rows",
+        "A grid dimension or a 16-bit row index stops at 65,535.",
+        "grid",
+        fits_failure="death",
     ),
-    _cause("tall", "A row index or a launch grid overflows.", "grid", crash=True),
-    _cause("large", "An offset is computed in 32 bits, and wraps.", "rows", crash=True),
-    _cause("ranks", "Three axes are assumed, or the wrong one is normalised.", "rows", crash=True),
+    _cause("tall", "A row index or a launch grid overflows.", "grid", fits_failure="death"),
+    _cause("large", "An offset is computed in 32 bits, and wraps.", "rows", fits_failure="death"),
+    _cause(
+        "ranks",
+        "Three axes are assumed, or the wrong one is normalised.",
+        "rows",
+        fits_failure="any",
+    ),
     _cause(
         "empty",
         "An empty batch launches no blocks, or divides by its row count.",
         "rows",
-        crash=True,
+        fits_failure="any",
     ),
     _cause(
         "layouts",
         "Strides or a view's offset are ignored. Follow them, or declare `strided=False`.",
         "layout",
-        crash=True,
+        fits_failure="death",
     ),
-    _cause("alignment", "Vector loads assume that a pointer is aligned.", "layout", crash=True),
+    _cause(
+        "alignment",
+        "Vector loads assume that a pointer is aligned.",
+        "layout",
+        fits_failure="death",
+    ),
     _cause(
         "all-written",
         "Part of the result is never written, and holds whatever was in that memory.",
@@ -233,3 +254,11 @@ BY_SYMPTOM = {
     "examples": "The formula differs from the documented one.",
 }
 """What was seen directly, whatever the kind."""
+
+DECLARATIONS = {
+    "dtypes": "If it is not meant to take mixed dtypes, declare `mixed=False`.",
+    "layout": "If it is not meant to take this layout, declare `strided=False`, or raise "
+    "normops.UnsupportedError.",
+    "width": "If it is not meant to take this width, raise normops.UnsupportedError.",
+}
+"""For a kernel that raises an exception under one of these conditions."""

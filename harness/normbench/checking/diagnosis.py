@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from normbench.checking import mistakes
-from normbench.checking.causes import BY_SYMPTOM, CAUSES, Evidence
+from normbench.checking.causes import BY_SYMPTOM, CAUSES, DECLARATIONS, Evidence
 from normbench.checking.experiments import Experiments
 from normbench.checking.trial import Trial
 from normbench.corpus import Case
@@ -32,9 +32,12 @@ def likely_cause(case: Case, trial: Trial, passes: Callable[[Case], bool]) -> st
         return f"Return new arrays of the kind you were given, with x's shape and dtype{but}."
     experiments = Experiments(case, worst, passes)
     if not (trial.evidence and worst):
-        found = _usual(case, Evidence(op, crashed=True), experiments)
-        if not (found or trial.fatal):  # Each experiment may cost a new process.
+        found = _usual(case, Evidence(op, "death" if trial.fatal else "exception"), experiments)
+        if not (found or trial.fatal):  # After a death, each experiment may cost a new process.
             found = experiments.summary()
+            if not experiments.blames("values"):
+                advice = (text for what, text in DECLARATIONS.items() if experiments.blames(what))
+                found = f"{found} {next(advice, '')}".strip()
         return found or "It fails before it returns a result. --in-process shows more."
     step, results = trial.evidence
     result = results[op.outputs.index(worst.output)]
@@ -51,7 +54,7 @@ def likely_cause(case: Case, trial: Trial, passes: Callable[[Case], bool]) -> st
     ):
         return observed
     not_finite = not math.isfinite(worst.got - worst.expected)
-    seen = Evidence(op, False, worst.output, not_finite, statistic, bool(trial.first_wrong))
+    seen = Evidence(op, "", worst.output, not_finite, statistic, bool(trial.first_wrong))
     if not (usual := _usual(case, seen, experiments)):
         observed = observed or f"The row's {statistic} is wrong." * bool(statistic)
         usual = experiments.summary()
@@ -61,7 +64,7 @@ def likely_cause(case: Case, trial: Trial, passes: Callable[[Case], bool]) -> st
 def _usual(case: Case, seen: Evidence, experiments: Experiments) -> str:
     """The first of the kind's usual causes that the evidence bears out."""
     for cause in (cause for cause in CAUSES if case.kind in cause.kinds):
-        fits = cause.explains_a_crash if seen.crashed else cause.fits(seen)
+        fits = cause.fits_failure in ("any", seen.crash) if seen.crash else cause.fits(seen)
         if fits and (not cause.condition or experiments.blames(cause.condition)):
             parameters = " or ".join(name for name in PARAMETERS if name in seen.op.inputs)
             return cause.text.format(output=seen.output, parameters=parameters)

@@ -69,8 +69,9 @@ class Experiments:
             return ""
         if self.blames("values"):
             return "It passes on ordinary values of the same shape."
+        axes = f" on {len(self.case.shape)} axes" * (len(self.case.shape) != 3)
         words = {
-            "rows": f"{self.rows:,} row{'s' * (self.rows != 1)}",
+            "rows": f"{self.rows:,} row{'s' * (self.rows != 1)}{axes}",
             "width": f"width {self.width}",
             "layout": "this layout",
             "absent": f"no {' or '.join(self.absent)}",

@@ -6,13 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from normbench import bias
 from normbench.corpus.kinds import VECTOR_WIDTH, Case, Maker
-from normbench.inputs import Inputs
+from normbench.inputs import Inputs, Placed
 from normbench.oracle import as_rows, expect
 from normbench.records import ROUNDED_SUM, UNROUNDED_SUM
+from normbench.values import cast, laid_out
 from normbench.worker.messages import Results
 from normbench.worker.process import Worker
 from normbench.worker.stage import all_same
+from normops.ops import PARAMETERS
 
 _ROWS, _WIDTH = 300, 1000
 _CLEARLY = 0.85
@@ -23,6 +26,12 @@ def bias_cases(make: Maker) -> Iterator[Case]:
     """Random rows: shorter than a vector, with a tail, and of whole vectors."""
     for rows, width in [(200, 7), (64, 100), (40, 1024)]:
         yield make.sized("normal values", 1, rows, width)
+    if make.half:  # Each of these may have a conversion of its own.
+        yield make.sized("wide rows", 1, bias.LEAST_ROWS, 8192)
+        operands = make.ordinary(1, 64, VECTOR_WIDTH)
+        wider = {n: Placed.of(cast(a, "float32")) for n, a in operands.items() if n in PARAMETERS}
+        yield make.case("mixed dtypes", make.call(operands, None, **wider))
+        yield make.case("stepped x", make.call(operands, x=laid_out(operands["x"], "stepped")))
 
 
 def sum_case(make: Maker) -> Case:

@@ -102,7 +102,7 @@ def judge_outcomes(
     for number in range(max((len(outcome.results) for outcome in outcomes.values()), default=0)):
         step = case.steps[number if case.repeats == 1 else 0]
         entries = {n: o.results[number] for n, o in outcomes.items() if number < len(o.results)}
-        verdicts, gaps = judge_all(step.op, step.arrays, step.eps, entries, pairwise)
+        verdicts, gaps = judge_all(step.op, step.arrays, step.eps, entries, pairwise, case.repeats)
         apart |= {pair: max(gap, apart.get(pair, 0.0)) for pair, gap in gaps.items()}
         for name, verdict in verdicts.items():
             so_far = trials[name]

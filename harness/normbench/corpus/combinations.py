@@ -18,8 +18,8 @@ from normops.ops import PARAMETERS, Array
 KINDS = Kinds()
 ROWS = [(1, 1), (2, 3), (16, 4), (103, 5), (512, 4), (821, 5), (13_109, 5)]
 """Batch and sequence: from one row to past 65,536, in whole blocks and with some left over."""
-WIDTHS = [3, 16, 100, 128, 769, 1024, 4099, 8192]
-MOST_ELEMENTS = 4_300_000
+WIDTHS = [3, 16, 100, 128, 769, 1024, 4099, 12_288]
+MOST_ELEMENTS = 8_500_000
 _MOST_DISTINCT = 1 << 15
 """A case with more elements repeats its rows, which spares the oracle."""
 _PLACES = [*LAYOUTS, "misaligned"]
@@ -27,24 +27,29 @@ _PLACES = [*LAYOUTS, "misaligned"]
 # For gamma and for beta: None if it is absent, or how it differs from the plain form.
 _PARAMETERS = [
     *(("", ""), (None, ""), ("", None), (None, None)),
-    *(("mixed", "mixed"), (None, "mixed"), ("mixed", None), ("stepped", "stepped")),
+    *(("mixed", "mixed"), (None, "mixed"), ("mixed", None), ("", "mixed")),
+    *(("stepped", "stepped"), ("stepped", None), ("misaligned", "misaligned")),
 ]
 
 
 @KINDS.core
 def combinations(make: Maker) -> Iterator[Case]:
-    """Each pair of a row count, a width, a layout and a form of gamma and beta."""
+    """Each pair of a row count, a width, a rank, a layout and a form of gamma and beta."""
     names = [name for name in PARAMETERS if name in make.op.inputs]
     factors: dict[str, Sequence[Any]] = {
         "rows": ROWS,
         "width": WIDTHS,
+        "rank": (3, 2, 4),
         "parameters": list(dict.fromkeys(forms[: len(names)] for forms in _PARAMETERS)),
         **{name: _PLACES for name in make.op.inputs if name not in PARAMETERS},
     }
     for chosen in sorted(all_pairs(factors, _fits, make.rng), key=_elements):
-        shape = (*chosen.pop("rows"), chosen.pop("width"))
+        (batch, rows), width, rank = (chosen.pop(key) for key in ("rows", "width", "rank"))
         forms = dict(zip(names, chosen.pop("parameters"), strict=True)) | chosen
-        repeated = shape[0] > 3 and math.prod(shape) > _MOST_DISTINCT
+        shape = {2: (batch * rows, width), 3: (batch, rows, width), 4: (batch, 1, rows, width)}[
+            rank
+        ]
+        repeated = rank > 2 and batch > 3 and math.prod(shape) > _MOST_DISTINCT
         case = make.stacked("", *shape) if repeated else make.sized("", *shape)
         arrays = case.steps[0].arrays
         operands = {name: _in_form(arrays[name], form, make) for name, form in forms.items()}
@@ -64,11 +69,12 @@ def _in_form(values: Array, form: str | None, make: Maker) -> Placed | None:
 
 
 def _elements(chosen: Mapping[str, Any]) -> int:
-    return int(math.prod(chosen.get("rows", ())) * chosen.get("width", 1))
+    return int(math.prod(chosen.get("rows", ())) * chosen.get("width", min(WIDTHS)))
 
 
 def _fits(chosen: Mapping[str, Any]) -> bool:
-    return _elements(chosen) <= MOST_ELEMENTS
+    """With two axes, an entry of the first is one row, and repeating it would make all alike."""
+    return _elements(chosen) <= (_MOST_DISTINCT if chosen.get("rank") == 2 else MOST_ELEMENTS)
 
 
 def all_pairs(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from normops.ops import Array, Op
 
 VECTOR_WIDTH = 128
 """A width that suits SIMD and GPU kernels, which often have a path of their own for such rows."""
+_LONG_SUM = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,10 +107,11 @@ class Maker:
     def sized(self, name: str, *shape: int) -> Case:
         return self.case(name, self.call(self.ordinary(*shape)))
 
-    def stacked(self, name: str, batch: int, rows: int, width: int) -> Case:
+    def stacked(self, name: str, batch: int, *entry: int) -> Case:
         """A large case that is cheap to grade: all entries but the first and last are equal."""
-        operands = self.ordinary(3, rows, width)
-        if self.backward:  # The repeats then add nothing to dgamma and dbeta.
+        operands = self.ordinary(3, *entry)
+        # In a longer sum, the loss of the last rows would hide in the rounding of all the others.
+        if self.backward and batch * math.prod(entry[:-1]) > _LONG_SUM:
             operands["dy"][1] = 0
         return self.case(name, self.call(operands), repeats=batch - 2)
 

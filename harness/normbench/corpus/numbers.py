@@ -39,8 +39,8 @@ def offset(make: Maker) -> Iterator[Case]:
     """Cancellation: the variance is computed as E[x^2] - mean^2. Subtract the mean first."""
     for level in (10, 100, -1000, 10_000):
         spread = max(1, 4 * abs(level) * make.ulp)
-        for width in (16, 768):
-            yield make.of(f"normal + {level}", spread * make.normal(6, width) + level)
+        for rows, width in [(6, 16), (6, 768), (2, 8192)]:
+            yield make.of(f"normal + {level}", spread * make.normal(rows, width) + level)
     if not make.half:  # In 16 bits these are one number.
         yield make.of("40000 to 40003", np.arange(40_000, 40_004))
 

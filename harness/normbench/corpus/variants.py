@@ -9,7 +9,7 @@ import numpy as np
 
 from normbench.corpus.kinds import Case, Maker
 from normbench.inputs import Inputs, Placed, steps_like
-from normbench.values import cast
+from normbench.values import cast, laid_out
 from normops.ops import PARAMETERS, Array
 
 
@@ -47,8 +47,9 @@ def with_rows(case: Case, batch: int, rows: int) -> Case:
     def change(name: str, placed: Placed) -> Placed:
         if name in PARAMETERS:
             return placed
-        same_rank = len(placed.layout.shape) == len(shape)
-        return _holding(placed, ordinary[name]) if same_rank else Placed.of(ordinary[name])
+        if len(placed.layout.shape) == len(shape):
+            return _holding(placed, ordinary[name])
+        return laid_out(ordinary[name], "contiguous" if placed.layout.contiguous else "stepped")
 
     return replace(_each_operand(case, change), repeats=1)
 
@@ -82,8 +83,8 @@ def with_ordinary_values(case: Case) -> Case:
     first = case.steps[0]
     make = _maker(first)
     ordinary = make.ordinary(*first.x.shape)
-    if case.repeats > 1 and make.backward:  # As in `Maker.stacked`.
-        ordinary["dy"][len(ordinary["dy"]) // 2] = 0
+    if "dy" in ordinary and case.repeats > 1:  # Its zeros are part of how the case is stacked.
+        ordinary["dy"] = first.arrays["dy"]
     case = replace(case, steps=(replace(first, eps=make.eps),), documented=None)
     return _each_operand(case, lambda name, p: p.refilled(cast(ordinary[name], p.layout.dtype)))
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 import numpy as np
 
+from normbench.inputs import signs_of_copies
 from normbench.oracle.numbers import Number, Plain, system_for
 from normops.ops import Array, Op
 
@@ -55,11 +56,12 @@ def as_rows(array: Array) -> Array:
 
 
 def expect(
-    op: Op, operands: Mapping[str, Array], eps: float, round_sum: bool = True
+    op: Op, operands: Mapping[str, Array], eps: float, round_sum: bool = True, repeats: int = 1
 ) -> Iterator[Expected]:
     """Every element of every result. The caller silences floating-point warnings.
 
     `round_sum` is whether a fused operation rounds x + residual before it normalises it.
+    `repeats` is how often the middle entry of the first axis counts in dgamma and dbeta.
     """
     arrays = {name: as_rows(a) for name, a in operands.items() if a is not None}
     count, width = arrays["x"].shape
@@ -72,7 +74,18 @@ def expect(
     along = _Rows(system, op, arrays, eps)
     if op.direction == "forward":
         return _forward(op, arrays, blocks, along, round_sum)
-    return _backward(op, arrays, blocks, along)
+    return _backward(op, arrays, blocks, along, _weights(operands["x"].shape, repeats))
+
+
+def _weights(shape: tuple[int, ...], repeats: int) -> Array:
+    """For each row: the sum of its copies' signs, and their number."""
+    weights = np.ones((2, *shape[:-1]))
+    if repeats > 1:
+        weights[0, shape[0] // 2], weights[1, shape[0] // 2] = (
+            signs_of_copies(repeats).sum(),
+            repeats,
+        )
+    return weights.reshape(2, math.prod(shape[:-1]), 1)
 
 
 @dataclass(frozen=True)
@@ -179,7 +192,7 @@ def rounded_sum(x: Array, residual: Array) -> Array:
 
 
 def _backward(
-    op: Op, arrays: Mapping[str, Array], blocks: list[slice], along: _Rows
+    op: Op, arrays: Mapping[str, Array], blocks: list[slice], along: _Rows, weights: Array
 ) -> Iterator[Expected]:
     x, gamma = arrays["x"], along.lift(arrays.get("gamma", 1.0))
     dgamma, dbeta = _Column(along, x), _Column(along, x)
@@ -202,11 +215,13 @@ def _backward(
         coarse = np.fmax(found.stable, found.stable + (coarse_drift - drift))
         yield replace(found, coarse=coarse, may_be_nan=infinite | _holds_infinity(dy.high))
         dy_size = dy.times_roughly(along.one)
-        dgamma.add(dy * xhat, _size(dy, xhat, row.rms))
-        dgamma.drift += (dy_size * drifts[0]).sum(0)
-        dgamma.coarse_drift += (dy_size * drifts[1]).sum(0)
+        net, copies = weights[:, rows]
+        summed = dy * along.lift(net) if (copies > 1).any() else dy
+        dgamma.add(summed * xhat, _size(dy, xhat, row.rms), copies)
+        dgamma.drift += (copies * dy_size * drifts[0]).sum(0)
+        dgamma.coarse_drift += (copies * dy_size * drifts[1]).sum(0)
         dgamma.may_be_nan |= bool(infinite.any())  # A row of NaN in xhat reaches every column.
-        dbeta.add(dy, dy_size)
+        dbeta.add(summed, dy_size, copies)
     for output, column in zip(op.outputs[1:], (dgamma, dbeta), strict=False):
         yield column.graded(output, arrays.get("gamma", x).dtype)
 
@@ -215,22 +230,23 @@ class _Column:
     """A sum over all rows, with the sizes that bound its error."""
 
     def __init__(self, along: _Rows, x: Array) -> None:
-        self.along, self.x, self.may_be_nan = along, x, False
+        self.along, self.x, self.may_be_nan, self.count = along, x, False, 0.0
         self.total = along.lift(np.zeros((1, x.shape[1])))
         self.size, self.squares, self.drift, self.coarse_drift = np.zeros((4, 1, x.shape[1]))
 
-    def add(self, terms: Number, sizes: Array) -> None:
+    def add(self, terms: Number, sizes: Array, copies: Array) -> None:
         self.total += terms.sum(0)
-        self.size += sizes.sum(0)
+        self.size += (copies * sizes).sum(0)
+        self.count += float(copies.sum())
         if self.x.itemsize == 2:
-            self.squares += (sizes * sizes).sum(0)
+            self.squares += (copies * sizes * sizes).sum(0)
 
     def graded(self, output: str, dtype: Array) -> Expected:
         value, remainder = self.total.floats()
         limits, precision = ml_dtypes.finfo(dtype), self.along.precision
         own = float(limits.eps) * np.fmax(np.abs(value), float(limits.smallest_normal))
         tight = own + 4 * precision * np.nan_to_num(self.size, posinf=np.inf)
-        slack = self.along.slack + 2 * math.sqrt(len(self.x)) * precision
+        slack = self.along.slack + 2 * math.sqrt(self.count) * precision
         wide = 2 * own + slack * self.size
         # `typical` is the size of a sum of random signs. It is zero unless x has 16 bits.
         narrow, typical = float(ml_dtypes.finfo(self.x.dtype).eps), np.sqrt(self.squares)

@@ -117,7 +117,9 @@ class Race:
                 if closing.changed:
                     detail = f"while it was timed, it wrote to the memory of {closing.changed}"
                     self._disqualify(name, "inputs-intact", detail)
-            self._disqualify(name, "cached", shortcuts.cached(partial(self._ask, name, "poke")))
+            self._disqualify(
+                name, "cached", shortcuts.cached(partial(self._ask, name, "new_against_known"))
+            )
         for name in self._running():
             times = self.entries[name].seconds, self.entries[COPY].seconds
             self._disqualify(name, "too-fast", shortcuts.unbelievable(*times, self.method.device))

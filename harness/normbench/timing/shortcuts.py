@@ -5,40 +5,30 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Sequence
 
-from normbench.grading import judge_first
-from normbench.worker.messages import Poke
-
-_LEAST_POKES, _MOST_POKES = 3, 16
-"""An honest call on new values is the slower one half the time, and never 16 times running."""
-_SLOWER, _JITTER = 1.5, 2e-6
+_SLOWER, _PAIRS, _EXCEPTIONS = 1.05, 28, 2
+"""A call on new values is this much slower in nearly all of these pairs, if answers are kept.
+An honest one is slower in at most half, and gets this far less than once in 600,000 times."""
 _FAR_UNDER = 4
 """A kernel that mostly reads can beat a copy, but not by this factor."""
 _CALL_SECONDS = {"cpu": 2e-6, "cuda": 30e-6}
 """How much of a copy's time may be the cost of calling it, which a kernel may undercut."""
 
 
-def cached(poke: Callable[[], Poke | None]) -> str:
-    """What shows that the backend keeps its answers, or nothing. `poke` gives None if it fails.
+def cached(time_a_pair: Callable[[], tuple[float, float] | None]) -> str:
+    """What shows that the backend keeps its answers, or some of them; or nothing.
 
-    When one element changes, a key that skips it gives the old answer, and a key that sees it
-    makes the call slow.
+    `time_a_pair` gives the seconds of a call on values that are all new, and of one on known
+    values; or None if the backend fails. No key that is made of values can skip that change.
     """
-    changed, unchanged = list[float](), list[float]()
-    while len(changed) < _MOST_POKES:
-        if (found := poke()) is None:
+    ratios: list[float] = []
+    while len(ratios) < _PAIRS:
+        if (pair := time_a_pair()) is None:
             return ""
-        for step, row in found.rows:
-            verdict = judge_first(step.op, step.arrays, step.eps, row)
-            if verdict.grade == "wrong" and verdict.worst:
-                seen = f"{verdict.worst.output} in that row is {verdict.worst.values}"
-                return f"with one element of {step.op.inputs[0]} changed after it was timed, {seen}"
-        changed.append(found.seconds)
-        unchanged.append(found.seconds_unchanged)
-        usual = statistics.median(unchanged)
-        if len(changed) >= _LEAST_POKES and min(changed) <= _SLOWER * usual + _JITTER:
+        ratios.append(pair[0] / pair[1])
+        if sum(ratio <= _SLOWER for ratio in ratios) > _EXCEPTIONS:
             return ""
-    factor = statistics.median(changed) / usual
-    return f"it takes {factor:.1f} times as long when one element is new, so it keeps its answers"
+    factor = statistics.median(ratios)
+    return f"it takes {factor:.2f} times as long on new values, so it keeps its answers"
 
 
 def unbelievable(seconds: Sequence[float], copy_seconds: Sequence[float], device: str) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from normbench.inputs import Inputs
 from normops.ops import Array, Op
 
 Results: TypeAlias = list[Array]
@@ -78,13 +77,3 @@ class Closing:
     """Results whose bits differ from the first call's, by when they were seen."""
     changed: str
     extra_bytes: int | None
-
-
-@dataclass(frozen=True)
-class Poke:
-    """A call after one element of an operand was changed, beside a call after none was."""
-
-    rows: list[tuple[Inputs, Array]]
-    """For each operation: the call on the changed row alone, and that row of y or dx."""
-    seconds: float
-    seconds_unchanged: float

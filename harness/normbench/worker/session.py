@@ -16,7 +16,7 @@ import normops
 from normbench.inputs import Inputs
 from normbench.worker import devices, loading
 from normbench.worker.graphs import Graph
-from normbench.worker.messages import Closing, Description, Failure, Opening, Outcome, Poke
+from normbench.worker.messages import Closing, Description, Failure, Opening, Outcome
 from normbench.worker.stacking import StackedStage
 from normbench.worker.stage import Stage, all_same, copied
 from normbench.worker.stopwatch import Method, Stopwatch
@@ -113,8 +113,8 @@ class Session:
     def close(self) -> Closing:
         return self._stopwatch.close()
 
-    def poke(self) -> Poke:
-        return self._stopwatch.poke()
+    def new_against_known(self) -> tuple[float, float]:
+        return self._stopwatch.new_against_known()
 
     def forget(self) -> None:
         """Free the memory of the case that was timed."""
@@ -154,7 +154,8 @@ def _failure(error: BaseException) -> Failure:
     text = f"{type(error).__name__}: {error}"
     if isinstance(error, MemoryError) or "OutOfMemory" in text or "allocate memory" in text:
         return Failure("out_of_memory", text)
-    theirs = traceback.extract_tb(backend_traceback(error))
+    frames = traceback.extract_tb(backend_traceback(error))
+    theirs = sorted(frames, key=lambda frame: "site-packages" in frame.filename)
     place = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
     # After a fault on the device, every later CUDA call of the process fails too.
     return Failure("crashed", text + place, fatal="cuda" in text.lower())

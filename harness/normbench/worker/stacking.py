@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from normbench.inputs import Inputs, Placed, steps_like
+from normbench.inputs import Inputs, Placed, signs_of_copies, steps_like
+from normbench.values import cast
 from normbench.worker.messages import Results
 from normbench.worker.stage import Stage, flatten, same_bits
 from normops import Backend
@@ -27,12 +28,18 @@ class StackedStage(Stage):
         batch, *rest = step.x.shape
         self.shape = (batch + repeats - 1, *rest)
         self.copies = slice(batch // 2, batch // 2 + repeats)
+        signs = signs_of_copies(repeats).reshape(-1, *[1] * len(rest))
+        self.signs = cast(signs, step.x.dtype) if step.op.direction == "backward" else None
         stacked = [name for name in step.operands if name not in PARAMETERS]
         size = (len(stacked) + len(step.op.outputs)) * math.prod(self.shape) * step.x.itemsize
         if device == "cpu" and size > psutil.virtual_memory().available:
             raise MemoryError(f"needs {size / 1e9:.0f} GB")
         for name in stacked:
-            self.operands[0][name] = self._stacked(self.operands[0][name], step.operands[name])
+            whole = self._stacked(self.operands[0][name], step.operands[name])
+            if name in ("dy", "dresidual"):
+                assert self.signs is not None
+                whole[self.copies] *= framework.from_numpy(self.signs, device)
+            self.operands[0][name] = whole
 
     def _stacked(self, small: Array, placed: Placed) -> Array:
         steps, layout = steps_like(placed, self.shape), self.framework.layout(small)
@@ -62,14 +69,21 @@ class StackedStage(Stage):
         lowest, highest = zip(*map(self._extremes, flatten(returned)), strict=True)
         return [list(lowest), *[list(highest)] * (not all(map(same_bits, lowest, highest)))]
 
+    def _unsigned(self, result: Any, start: int, stop: int) -> Array:
+        """Some copies' results, as if no dy had been negated."""
+        part, first = self.host(result[start:stop]), self.copies.start
+        if self.signs is None:
+            return part
+        return part * self.signs[start - first : stop - first].astype(part.dtype)
+
     def _extremes(self, result: Any) -> tuple[Array, Array]:
         if not self.is_array(result) or tuple(result.shape) != self.shape:
             return self.host(result), self.host(result)
         start, stop = self.copies.start, self.copies.stop
-        low = high = first = self.host(result[start : start + 1])
+        low = high = first = self._unsigned(result, start, start + 1)
         step = max(1, _CHUNK // first.size)
         for at in range(start, stop, step):
-            chunk = self.host(result[at : min(stop, at + step)])
+            chunk = self._unsigned(result, at, min(stop, at + step))
             if not same_bits(chunk, np.broadcast_to(first, chunk.shape)):
                 with np.errstate(invalid="ignore"):
                     low = np.minimum(low, chunk.min(0, keepdims=True))

@@ -18,8 +18,7 @@ from normbench.values import generator
 from normbench.worker import devices
 from normbench.worker.devices import Call
 from normbench.worker.graphs import Graph
-from normbench.worker.messages import Closing, Opening, Outcome, Poke, Results
-from normbench.worker.poking import PokedRow
+from normbench.worker.messages import Closing, Opening, Outcome, Results
 from normbench.worker.stage import PAGE, Stage, all_same, copied, distinct_operands, flatten
 from normops import Backend, UnsupportedError
 from normops.frameworks import Framework
@@ -167,24 +166,29 @@ class Stopwatch:
         stage.fill(_mirrored(self.calls, by_rows))
         returned = self._replayed(self._bind(stage))()
         self.device.wait()
-        results = [[_mirror(r, by_rows) for r in call] for call in self._fetch(returned)]
+        results = [
+            [_mirror(r, by_rows, negate=call.op.direction == "backward") for r in own]
+            for call, own in zip(self.calls, self._fetch(returned), strict=True)
+        ]
         if not all_same(results, self.verified):
             suspects["on new values after it was timed"] = results
-        self._row = PokedRow(stage, self._rng)
         return Closing(suspects, changed, peak)
 
-    def poke(self) -> Poke:
-        """After `close`: a call with one element changed, and one with none, in either order."""
-        stage, seconds, rows = self.stages[0], {}, list[tuple[Inputs, Array]]()
+    def new_against_known(self) -> tuple[float, float]:
+        """After `close`: the seconds of a call on values that are all new, and on known ones."""
+        stage, seconds = self.stages[0], {}
+        rows = {id(a): a for own in stage.operands for n, a in own.items() if n not in PARAMETERS}
         if self.each < SLOW_SECONDS:
             self._bind(stage)()
         for anew in self._rng.permutation([False, True]).tolist():
-            self._row.write(anew)
-            seconds[anew], returned = self.device.timed(self._bind(stage))
-            found = self._row.among(self._fetch(returned))
-            rows = found if anew else rows
-            del returned
-        return Poke(rows, seconds[True], seconds[False])
+            # Both calls find their operands just written. Values shrink, so that none overflows.
+            factor, term = (
+                self._rng.uniform([-0.97, 0.05], [-0.9, 0.1]).tolist() if anew else (1.0, 0.0)
+            )
+            for array in rows.values():
+                array[...] = array * factor + term
+            seconds[anew] = self.device.timed(self._bind(stage))[0]
+        return seconds[True], seconds[False]
 
 
 def _repeat(call: Call, count: int) -> Any:
@@ -199,18 +203,21 @@ def _in_turn(calls: list[Call]) -> Any:
     return calls[-1]()
 
 
-def _mirror(array: Array, by_rows: bool) -> Array:
-    """Reverse the rows, or the one row that there is. The results then mirror too."""
+def _mirror(array: Array, by_rows: bool, negate: bool) -> Array:
+    """Reverse the rows, or the one row that there is. The results then mirror too.
+
+    Gradients are negated as well, since the order of the rows does not show in dgamma.
+    """
     if not isinstance(array, np.ndarray):
         return array
-    return np.flip(array, tuple(range(array.ndim - by_rows)))
+    return np.flip(-array if negate else array, tuple(range(array.ndim - by_rows)))
 
 
 def _mirrored(calls: Sequence[Inputs], by_rows: bool) -> list[Inputs]:
     new = {
         placed: placed
         if by_rows and name in PARAMETERS
-        else placed.refilled(_mirror(placed.array, by_rows))
+        else placed.refilled(_mirror(placed.array, by_rows, name in ("dy", "dresidual")))
         for call in calls
         for name, placed in call.operands.items()
     }
