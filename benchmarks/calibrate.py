@@ -1,7 +1,7 @@
 """Measures the timing method: one kernel entered twice, and once more with a planted slowdown.
 
-Each trial is a whole `normbench run` with new processes. torch.utils.benchmark times the
-same three functions, one after the other, right after it.
+Each trial is a whole `normbench run` with default settings and new processes. The shapes go from
+one row to ten times a 32 MB cache. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -12,70 +12,54 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-import torch
 import twins
-from torch.utils.benchmark import Timer
 
 from normbench import store
 from normbench.show.style import console, table
 
-SHAPES = ["1x1x768", "8x128x384", "8x512x1536"]
+SHAPES = ["1x1x768", "1x128x768", "8x128x384", "8x512x768", "8x512x1536", "10x2048x2048"]
 NAMES = ["first", "second", "slower"]
+MEDIAN_ERROR, WORST_ERROR, CALLED_DIFFERENT, DETECTED = 0.01, 0.03, 2 / 20, 19 / 20
 
 
-def by_normbench(seed, shapes):
-    """For each shape and entry: its speed over the first's, and the ends of that interval."""
+def trial(folder, seed, shapes):
+    """The rows of one run. Their speed-ups are over the first entry."""
     specs = [f"{twins.__file__}:{name}" for name in NAMES]
-    with tempfile.TemporaryDirectory() as folder:
-        options = [f"--backend={spec}" for spec in specs] + [f"--shape={s}" for s in shapes]
-        options += [f"--baseline={specs[0]}", f"--seed={seed}", f"--out={folder}"]
-        command = [sys.executable, "-m", "normbench", "run", "--device=cpu", *options]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        for row in store.load(Path(folder)).rows:
-            name = row.backend.rpartition(":")[2]
-            yield row.shape, name, (row.speedup, row.speedup_low, row.speedup_high)
-
-
-def by_torch(seed, shapes):
-    """The same, with an interval from the quartiles."""
-    torch.manual_seed(seed)
-    for shape in shapes:
-        x = torch.randn([int(size) for size in shape.split("x")])
-        given = {"x": x, "gamma": torch.randn(x.shape[-1]), "beta": torch.randn(x.shape[-1])}
-        quartiles = {}
-        for name in NAMES:
-            scope = {**given, "f": getattr(twins, name).function}
-            timer = Timer(
-                "f(x, gamma, beta, 1e-5)", globals=scope, num_threads=torch.get_num_threads()
-            )
-            quartiles[name] = statistics.quantiles(timer.blocked_autorange(min_run_time=0.5).times)
-            (low, median, high), own = quartiles["first"], quartiles[name]
-            yield shape, name, (median / own[1], low / own[2], high / own[0])
+    options = [f"--backend={spec}" for spec in specs] + [f"--shape={shape}" for shape in shapes]
+    options += [f"--baseline={specs[0]}", f"--seed={seed}", f"--out={folder}"]
+    command = [sys.executable, "-m", "normbench", "run", "--device=cpu", *options]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return store.load(folder).rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--shape", action="append")
-    options, readings = parser.parse_args(), defaultdict(list)
+    parser.add_argument("--keep", type=Path, help="a new folder to keep the runs in")
+    options, rows, missed = parser.parse_args(), defaultdict(list), False
     trials, shapes = options.trials, options.shape or SHAPES
-    methods = {"normbench": by_normbench, "torch": by_torch}
-    for seed in range(trials):
-        for method, measure in methods.items():
-            for shape, name, reading in measure(seed, shapes):
-                readings[method, shape, name].append(reading)
-    headers = "method", "shape", "median error", "worst error", "called different", "10% detected"
-    found = table(*headers, right=range(2, 6))
-    for method in methods:
-        for shape in shapes:
-            same, slower = (readings[method, shape, name] for name in NAMES[1:])
-            errors = [abs(ratio - 1) for ratio, _, _ in same]
-            different = sum(not low <= 1 <= high for _, low, high in same)
-            detected = sum(high < 1 for _, _, high in slower)
-            figures = f"{statistics.median(errors):.1%}", f"{max(errors):.1%}"
-            found.add_row(method, shape, *figures, f"{different}/{trials}", f"{detected}/{trials}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed in range(trials):
+            for row in trial(Path(options.keep or scratch, str(seed)), seed, shapes):
+                rows[row.shape, row.backend.rpartition(":")[2]].append(row)
+    planted = f"{twins.PLANTED:.0%} detected"
+    headers = "shape", "median error", "worst error", "interval", "called different", planted
+    found = table(*headers, right=range(1, 6))
+    for shape in shapes:
+        same, slower = (rows[shape, name] for name in NAMES[1:])
+        errors = [abs(row.speedup - 1) for row in same]
+        median, worst = statistics.median(errors), max(errors)
+        interval = statistics.median(row.noise for row in same)
+        different = sum(not row.speedup_low <= 1 <= row.speedup_high for row in same)
+        detected = sum(row.speedup_high < 1 for row in slower)
+        figures = f"{median:.1%}", f"{worst:.1%}", f"±{interval:.1%}"
+        found.add_row(shape, *figures, f"{different}/{trials}", f"{detected}/{trials}")
+        missed |= median > MEDIAN_ERROR or worst > WORST_ERROR
+        missed |= different / trials > CALLED_DIFFERENT or detected / trials < DETECTED
     console().print(found)
+    return int(missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

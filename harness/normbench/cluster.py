@@ -159,5 +159,6 @@ class Cluster(Venue):
 
 
 def _files_to_send(job: Job) -> dict[str, dict[str, bytes]]:
-    specs = *job.settings.backends, *job.settings.baseline
-    return {spec: sources(place[0]) for spec in specs if (place := split(spec))}
+    earlier = [old.spec for old in job.earlier.values()]
+    specs = *job.settings.backends, *job.settings.baseline, *earlier
+    return {spec: sources(p[0]) for spec in specs if (p := split(spec)) and p[0].is_file()}

@@ -27,7 +27,7 @@ from normops.dtypes import DTYPES
 from normops.ops import DIRECTIONS, OP_NAMES
 from normops.threads import MAX_THREADS
 
-MODES = {"cpu": ("warm", "cold", "out"), "cuda": ("events", "graph")}
+MODES = {"cpu": ("warm", "cold", "out", "system"), "cuda": ("events", "graph")}
 MOST_AXES = 8
 _PACKAGE = Path(__file__).parent
 _PRESETS = next(p for p in (_PACKAGE / "configs", _PACKAGE.parents[1] / "configs") if p.is_dir())
@@ -124,12 +124,18 @@ class Settings(Axes):
     eps: float = Field(default=1e-5, ge=0)
     seed: int = Field(default=0, ge=0)
     timeout: float = Field(default=60.0, gt=0, le=1e6)
-    budget: float = Field(default=5.0, gt=0)
+    budget: float = Field(default=10.0, gt=0)
     precision: float = Field(default=0.02, gt=0, lt=1)
+    against: str = ""
+    fail_above: float | None = Field(default=None, ge=0)
 
     @property
     def blocks(self) -> list[Axes]:
         return [block.over(self) for block in self.sweep] or [self]
+
+    def earlier_names(self, labels: Collection[str]) -> dict[str, str]:
+        """For each backend that has a revision to be held against, that one's name in results."""
+        return {name: old for name in labels if (old := f"{name}@{self.against}") in labels}
 
     def overridden(self, options: Mapping[str, Any]) -> Settings:
         """With the command line's options, which also beat those of each [[sweep]] block."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,20 @@ from normbench.config import Settings
 from normbench.records import Checks
 from normbench.timing.measurement import Entry, Measurement
 from normbench.timing.race import Race
+from normbench.timing.stopping import BLOCKS_IN_BUDGET, Rule
 from normbench.worker.backend_file import split
 from normbench.worker.copy_limit import COPY
-from normbench.worker.crew import Crew, labelled
+from normbench.worker.crew import Crew, Terms, labelled
 from normbench.worker.messages import Description, Failure
+from normbench.worker.process import Worker
+from normbench.worker.revision import OldBackend
 from normbench.worker.stopwatch import Method
 from normbench.workloads import Workload
 from normops import registry
 from normops.threads import usable_cores
+
+_ROOM_FOR_IDLE_WORKERS = 2 << 30
+"""With less memory free than this, no process is kept for a later block or case."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Job:
     """Whether to look at the backends that are not run by default, too."""
     files: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)
     """For each backend in a file, on another machine: the files to lay out for it."""
+    earlier: Mapping[str, OldBackend] = field(default_factory=dict)
+    """With `--against`: the backends as they were at that revision, by their names in results."""
 
 
 @dataclass(frozen=True)
@@ -69,15 +79,19 @@ class Host:
     def __init__(self, job: Job) -> None:
         self.job, settings = job, job.settings
         chosen = [*(settings.backends or registry.names()), *settings.baseline]
-        self.specs = labelled(chosen)
+        self.specs = labelled(chosen) | {label: old.spec for label, old in job.earlier.items()}
         self._folder = tempfile.TemporaryDirectory(prefix="normbench-") if job.files else None
         places = {label: self._laid_out(label, spec) for label, spec in self.specs.items()}
-        self.crew = Crew(places, settings.timeout, job.in_process)
-        self.threads = settings.threads[0] if settings.threads else usable_cores()
+        self.crew = Crew(
+            places if job.files else {**places, **job.earlier}, settings.timeout, job.in_process
+        )
+        self._untimed = Terms(settings.threads[0] if settings.threads else usable_cores())
+        self._reported: dict[str, dict[str, str]] = {}
+        """The libraries that earlier measurements have told of."""
         self._survey = self._look_around()
 
     def _laid_out(self, label: str, spec: str) -> str:
-        if not self._folder or not (place := split(spec)):
+        if not self._folder or spec not in self.job.files or not (place := split(spec)):
             return spec
         folder = Path(self._folder.name, str(list(self.specs).index(label)))
         for name, content in self.job.files[spec].items():
@@ -90,7 +104,7 @@ class Host:
 
     def _look_around(self) -> Survey:
         """Load each backend in its worker, and keep those that take part."""
-        settings, workers = self.job.settings, self.crew.workers(self.specs, self.threads)
+        settings, workers = self.job.settings, self.crew.workers(self.specs, self._untimed)
 
         def look_at(label: str) -> Description | Failure | None:
             named = settings.backends or self.specs[label] in settings.baseline
@@ -119,7 +133,7 @@ class Host:
         return Survey(machine.host_name(), record, described, broken, order)
 
     def _gpu(self, labels: Sequence[str]) -> dict[str, Any]:
-        for worker in self.crew.workers(labels, self.threads).values():
+        for worker in self.crew.workers(labels, self._untimed).values():
             try:
                 return {**worker.ask("gpu"), "driver": machine.gpu_driver()}
             except Failure:
@@ -131,7 +145,7 @@ class Host:
     ) -> tuple[Checks, dict[str, bytes], dict[str, str]]:
         """The findings, their reproducers, and notes on what backends printed."""
         described = {n: d for n, d in self._survey.described.items() if "" in d.devices.values()}
-        workers = self.crew.workers(described, self.threads)
+        workers = self.crew.workers(described, self._untimed)
         examiner = Examiner(workers, described, syllabus)
         checks = examiner.run(advance)
         notes = {label: note for label, worker in workers.items() if (note := worker.printed())}
@@ -146,22 +160,62 @@ class Host:
             if label in survey.broken or workload.device in survey.described[label].devices
         }
         runners = [label for label, entry in entries.items() if entry.status == "ok"]
-        needed, free, copy = workload.memory(len(runners)), machine.free_bytes(), Entry("ok")
+        needed = workload.memory(len(runners))
+        if needed + _ROOM_FOR_IDLE_WORKERS > machine.free_bytes():
+            self.crew.dismiss()
+        free = machine.free_bytes()
+        race = Race(partial(self._hire, workload.terms), runners, workload, self._method(workload))
+        earlier = settings.earlier_names(self.specs)
         if runners and needed > free:
             detail = f"the case needs about {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free"
             entries |= dict.fromkeys(runners, Entry("out_of_memory", detail))
         elif runners:
-            facts = survey.machine if workload.device == "cpu" else survey.machine["gpu"]
-            cache = facts.get("cache_bytes", survey.machine["cache_bytes"])
-            method = Method(workload.device, workload.mode, settings.seed, cache)
-            workers = self.crew.workers([*runners, COPY], workload.threads, timed=True)
-            race = Race(workers, workload, method)
-            calls = workload.calls(settings.seed, self.job.given.get(workload.input))
-            entries |= race.run(calls, task.baselines, settings)
-            copy = entries.pop(COPY)
+            limit = None if settings.fail_above is None else 1 + settings.fail_above / 100
+            rule = Rule(settings.budget, settings.precision, task.baselines, earlier, limit)
+            race.run(workload.calls(settings.seed, self.job.given.get(workload.input)), rule)
+            entries |= {label: race.entries[label] for label in runners}
         for label, (steps, detail) in task.biased.items():
             entries[label] = entries[label].biased(steps, detail)
-        return Measurement(survey.name, workload, task.baselines, entries, copy.seconds)
+        return Measurement(
+            survey.name,
+            workload,
+            task.baselines,
+            entries,
+            race.entries[COPY].seconds,
+            race.blocks,
+            workload.terms.allocator,
+            earlier,
+            self._unreported(race.libraries),
+        )
+
+    def _method(self, workload: Workload) -> Method:
+        record = self._survey.machine
+        facts = record if workload.device == "cpu" else record.get("gpu", {})
+        cache = facts.get("cache_bytes", record["cache_bytes"])
+        return Method(workload.device, workload.mode, self.job.settings.seed, cache)
+
+    def _hire(self, terms: Terms, labels: Sequence[str], block: int) -> dict[str, Worker]:
+        """The workers for a block. Those of the first blocks are kept for the next case."""
+        number = min(block, BLOCKS_IN_BUDGET)
+        spare = machine.free_bytes() > _ROOM_FOR_IDLE_WORKERS
+        self.crew.dismiss(set(labels) - {COPY}, from_number=BLOCKS_IN_BUDGET if spare else 0)
+        workers, loading = self.crew.workers(labels, terms, number), []
+        for worker in workers.values():
+            with contextlib.suppress(Failure):  # The case's first request meets it again.
+                loading.append(worker.begin_loading())
+        for finish in loading:
+            with contextlib.suppress(Failure):
+                finish()
+        return workers
+
+    def _unreported(self, libraries: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, str]]:
+        found = {}
+        for label, own in libraries.items():
+            known = self._reported.setdefault(label, {})
+            if new := {name: value for name, value in own.items() if known.get(name) != value}:
+                found[label] = new
+                known |= new
+        return found
 
     def _excuse(self, label: str, workload: Workload) -> Entry | None:
         if failure := self._survey.broken.get(label):

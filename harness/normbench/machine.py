@@ -46,8 +46,18 @@ def record() -> dict[str, Any]:
         "cache_bytes": max([32 << 20, *(size for size in caches if isinstance(size, int))]),
         "memory_gb": round(psutil.virtual_memory().total / 1e9),
         "system": f"{platform.system()} {platform.machine()}",
+        "libc": " ".join(platform.libc_ver()).strip() or "not glibc",
+        "huge_pages": _huge_pages(),
         "python": platform.python_version(),
     }
+
+
+def _huge_pages() -> str:
+    """Linux's setting for transparent huge pages: always, madvise or never."""
+    with contextlib.suppress(OSError):
+        choices = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+        return choices.partition("[")[2].partition("]")[0]
+    return "unknown"
 
 
 def gpu_driver() -> str:

@@ -101,7 +101,7 @@ def _subjects(filled: Iterable[Axes]) -> list[tuple[str, str, str, str]]:
 
 def before_timing(settings: Settings, filled: Sequence[Axes]) -> Syllabus:
     """What `run` checks."""
-    kinds = corpus.select(("examples", *settings.kinds))
+    kinds = corpus.select(("core" if settings.against else "examples", *settings.kinds))
     return Syllabus(_subjects(filled), kinds, settings.eps, settings.seed, settings.strict)
 
 
@@ -161,7 +161,8 @@ def _baselines(
         for label, d in survey.described.items()
         if d.runs_on(workload.device) and (d.writes_out or workload.mode != "out")
     ]
-    return tuple([label for label in (*_PREFERRED_BASELINES, *able) if label in able][:1])
+    earlier = settings.earlier_names(able).values()
+    return tuple([label for label in (*earlier, *_PREFERRED_BASELINES, *able) if label in able][:1])
 
 
 def _barred(examples: Sequence[Finding], workload: Workload) -> dict[str, Entry]:

@@ -1,9 +1,13 @@
-"""What a run stores. Each class is one row of a CSV file."""
+"""What a run stores. Each class is a JSON record, and is exported as a row of a CSV file."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
+from pydantic import Field
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 FAILED = ("wrong", "crashed", "timeout")
 STATUSES = ("ok", *FAILED, "unsupported", "unavailable", "out_of_memory")
 INCOMPLETE = "incomplete"
@@ -37,19 +41,19 @@ class Row:
     status: str
     grade: str = ""
     error_units: float | None = None
-    median_us: float | None = None
-    speedup: float | None = None
-    speedup_low: float | None = None
-    speedup_high: float | None = None
-    gb_per_s: float | None = None
-    median_low_us: float | None = None
-    median_high_us: float | None = None
+    median_us: Positive | None = None
+    speedup: Positive | None = None
+    speedup_low: Positive | None = None
+    speedup_high: Positive | None = None
+    gb_per_s: Positive | None = None
+    median_low_us: Positive | None = None
+    median_high_us: Positive | None = None
     baseline: str = ""
     place: str = ""
-    copy_us: float | None = None
-    copy_low_us: float | None = None
-    copy_high_us: float | None = None
-    copy_share: float | None = None
+    copy_us: Positive | None = None
+    copy_low_us: Positive | None = None
+    copy_high_us: Positive | None = None
+    copy_share: Positive | None = None
     first_call_ms: float | None = None
     extra_mb: float | None = None
     rounds: int | None = None
@@ -59,6 +63,12 @@ class Row:
     reason: str = ""
     relative_error: float | None = None
     bias: float | None = None
+    processes: int | None = None
+    allocator: str = ""
+    page_faults: float | None = None
+    change: Positive | None = None
+    change_low: Positive | None = None
+    change_high: Positive | None = None
 
     @property
     def case(self) -> tuple[object, ...]:

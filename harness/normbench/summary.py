@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from normbench.grading import GRADES
 from normbench.records import FAILED, INCOMPLETE, Finding, Row, Subject
+from normbench.worker.allocator import SYSTEM
 
 NOISY = 0.10
 """A row is flagged if its rounds leave the ratio this uncertain."""
+_FAULT_US, _FELT = 1.0, 0.02
+"""Page faults are worth a word if, at about this cost each, they are this share of the time."""
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -31,7 +34,9 @@ def counted(number: int, noun: str) -> str:
 def conditions(row: Row) -> str:
     """How a row was timed. Times under different conditions are never ranked together."""
     threads = f", {row.threads} thread{'s' * (row.threads > 1)}" if row.device == "cpu" else ""
-    return f"{row.device}{threads}, {row.mode}"
+    mode = "warm" if row.mode == SYSTEM else row.mode
+    memory = ", system allocator" * (SYSTEM in (row.mode, row.device == "cpu" and row.allocator))
+    return f"{row.device}{threads}, {mode}{memory}"
 
 
 def operation(row: Row) -> str:
@@ -102,6 +107,26 @@ def _winner(timed: Sequence[Row]) -> str:
     if (speedup := Standing.of(own).speedup) and baseline_text(raced) != name:
         text += f": {speedup:.2f}x {baseline_text(raced)} by geometric mean"
     return text + f"; {counted(alone, 'more case')} had one runner" * bool(alone)
+
+
+def unequal_terms(rows: Sequence[Row]) -> Iterator[str]:
+    """Sentences on the times that include the cost of fresh memory, which others may not pay."""
+    timed = [row for row in rows if row.status == "ok" and row.device == "cpu"]
+    if any(row.allocator == SYSTEM for row in timed):
+        yield (
+            "With the system allocator, a backend without a pool pays for page faults. Such times "
+            "compare allocators as much as kernels."
+        )
+    faulting = [
+        row for row in timed if (row.page_faults or 0) * _FAULT_US > _FELT * (row.median_us or 0)
+    ]
+    for backend, own in grouped(faulting, lambda row: row.backend).items():
+        most = max(row.page_faults or 0 for row in own)
+        despite = ", though freed memory was kept for it" * (own[0].allocator != SYSTEM)
+        yield (
+            f"{backend} has up to {most:,.0f} page faults a call in {counted(len(own), 'case')}"
+            f"{despite}. Its time includes them."
+        )
 
 
 def worst(findings: Sequence[Finding]) -> Finding:

@@ -12,6 +12,8 @@ from normbench.activations import Activations
 from normbench.config import MODES, Axes
 from normbench.errors import UsageError
 from normbench.inputs import Inputs, Placed, bytes_moved, shape_text
+from normbench.worker import allocator
+from normbench.worker.crew import Terms
 from normops.dtypes import DTYPES
 from normops.ops import DIRECTIONS, OPS, PARAMETERS, Array, Op
 
@@ -48,10 +50,17 @@ class Workload:
     def bytes_moved(self) -> int:
         return sum(bytes_moved(op, self.shape, DTYPES[self.dtype].itemsize) for op in self.ops)
 
+    @property
+    def terms(self) -> Terms:
+        """Cases on the same terms can share their processes."""
+        large = math.prod(self.shape) * DTYPES[self.dtype].itemsize >= allocator.LARGE_BYTES
+        chosen = allocator.terms(self.mode)
+        return Terms(self.threads, chosen, large and chosen == allocator.REUSING)
+
     def memory(self, backends: int) -> int:
         """About the most bytes held at once by the harness, these workers and the copy's."""
         spread = values.footprint(self.shape, self.layout) / math.prod(self.shape)
-        staged = 3 if self.mode in ("warm", "out") else 4
+        staged = 4 if self.mode in ("warm", "out", "system") else 5
         widest_row = 400 * self.shape[-1]  # The oracle holds a row many times over, in float64.
         return int(self.bytes_moved * spread * (staged * backends / 1.5 + 4)) + widest_row
 

@@ -1,7 +1,6 @@
 """Runs with made-up times, stored as the harness stores real ones."""
 
 import itertools
-import math
 import signal
 
 import numpy as np
@@ -15,6 +14,7 @@ from normbench.timing.measurement import Entry, Measurement
 from normbench.workloads import Workload
 
 TINY, MEDIUM, LARGE = (1, 1, 768), (1, 128, 768), (8, 512, 768)
+BLOCKS = [4] * 6
 COPY = "copy"
 PACES = {"mine": 2.0, "torch": 4.0, "numpy": 10.0}
 """Each backend's time on a large case, in copies."""
@@ -56,13 +56,16 @@ def write_run(
     noise=0.01,
     seed=0,
     command="run",
+    allocator="reusing",
 ):
     """`slowed` multiplies times, by backend or COPY. `hosts` gives processors; they take turns."""
     rng, hosts, slowed = np.random.default_rng(seed), hosts or {"box": "Acme 1"}, slowed or {}
 
     def rounds(name, seconds):
-        placement = math.exp(rng.normal(0, 0.012))
-        return list(seconds * slowed.get(name, 1) * placement * np.exp(rng.normal(0, noise, 12)))
+        luck = np.repeat(rng.normal(0, 0.01, len(BLOCKS)), BLOCKS) + rng.normal(
+            0, noise, sum(BLOCKS)
+        )
+        return (seconds * slowed.get(name, 1) * np.exp(luck)).tolist()
 
     backends = {
         name: {
@@ -90,7 +93,11 @@ def write_run(
                     for name, pace in paces.items()
                 }
                 timed |= entries or {}
-                measurements.append(Measurement(host, case, ("torch",), timed, rounds(COPY, copy)))
+                measurements.append(
+                    Measurement(
+                        host, case, ("torch",), timed, rounds(COPY, copy), BLOCKS, allocator
+                    )
+                )
             writer.recover()
             for measurement in measurements:
                 writer.add(measurement)

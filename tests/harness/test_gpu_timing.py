@@ -84,7 +84,7 @@ def timed(monkeypatch, mode, side):
         normops.backend()(kernel), frameworks.get("numpy"), calls, Method("cuda", mode, 0, CACHE)
     )
     watch.first()
-    seconds = [watch.round() for _ in range(3)]
+    seconds = [watch.round().seconds for _ in range(3)]
     outcomes = {when: Outcome(results) for when, results in watch.close().suspects.items()}
     trials = judge_outcomes(Case("timed", "", tuple(calls)), outcomes)[0]
     return seconds, addresses, {trial.status for trial in trials.values()}

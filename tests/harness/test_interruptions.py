@@ -130,7 +130,7 @@ def test_a_lost_stdout_leaves_the_whole_folder(folder, lost, status):
 
 def test_a_full_disk_keeps_the_finished_cases(folder):
     def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
 
     done = normbench(*OPTIONS, "--out=out", cwd=folder, preexec_fn=limit)
     assert done.returncode == 2

@@ -9,6 +9,8 @@ from normbench.timing import rounds
 from normbench.timing.measurement import Entry, Measurement
 from normbench.timing.shortcuts import unbelievable
 from normbench.timing.statistics import ratio
+from normbench.timing.stopping import BLOCKS_IN_BUDGET, LEAST, PATIENCE, USUAL, Rule
+from normbench.worker.messages import Round
 from normbench.workloads import Workload
 
 CASE = Workload(
@@ -16,67 +18,78 @@ CASE = Workload(
 )
 
 
-def noisy(rng, level, count=20, noise=0.1):
-    return list(level * np.exp(noise * rng.standard_normal(count)))
+def blocks_of(rng, level, blocks, luck=0.02, noise=0.03):
+    """Rounds in which each block's process has its own luck."""
+    logs = np.repeat(rng.normal(0, luck, len(blocks)), blocks) + rng.normal(0, noise, sum(blocks))
+    return list(level * np.exp(logs))
 
 
-@pytest.mark.parametrize("count", [6, 20, 100])
-def test_intervals_cover_the_true_ratio(count):
-    rng = np.random.default_rng(count)
-    estimates = [ratio(noisy(rng, 2, count), noisy(rng, 1, count)) for _ in range(400)]
-    assert sum(e.low <= 2 <= e.high for e in estimates) >= 370
-    assert np.median([e.high / e.low for e in estimates]) < 1.1 + 1.2 / count**0.5
+@pytest.mark.parametrize("blocks", [[2] * 3, [24] * 6, [8] * 40])
+@pytest.mark.parametrize("luck", [0, 0.05])
+def test_intervals_cover_the_true_ratio_whatever_the_processes_differ_by(blocks, luck):
+    rng = np.random.default_rng(len(blocks))
+    found = [ratio(*(blocks_of(rng, n, blocks, luck) for n in (2, 1)), blocks) for _ in range(300)]
+    assert sum(e.low <= 2 <= e.high for e in found) >= 273  # 95%, less three deviations.
+    actual = np.std([np.log(e.value) for e in found])
+    assert np.median([e.spread for e in found]) < (6 if len(blocks) == 3 else 4) * actual
 
 
 def test_drift_and_disturbed_rounds_leave_the_ratio_alone():
-    drift = np.linspace(1, 3, 20)
+    drift = np.linspace(1, 3, 30)
     disturbed = drift.copy()
     disturbed[[3, 11]] *= 50
-    found = ratio(2 * drift, disturbed)
+    found = ratio(2 * drift, disturbed, [10] * 3)
     assert (found.value, found.spread) == pytest.approx((2, 0))
 
 
-def alternate(take_turn, names, budget=10):
-    return rounds.alternate(take_turn, names, ["a"], np.random.default_rng(0), budget, 0.02)
-
-
-def test_a_steady_drift_favours_nobody():
+def test_a_steady_drift_favours_nobody_and_one_that_fails_holds_up_nobody():
     clock = itertools.count(10_000)
-    samples = alternate(lambda name: next(clock), "abc")
-    assert len({sum(times) for times in samples.values()}) == 1
+
+    def take_turn(name):
+        return None if name == "failing" else Round(next(clock), 0, 0)
+
+    samples = rounds.alternate(take_turn, [*"abc", "failing"], np.random.default_rng(0), 600)
+    assert [len(own) for own in samples.values()] == [rounds.MOST] * 3
+    assert len({sum(each.seconds for each in own) for own in samples.values()}) == 1
 
 
-def test_rounds_go_on_until_the_interval_is_narrow_or_the_budget_ends():
-    rng = np.random.default_rng(1)
+def blocks_run(rule, luck=0.002, **levels):
+    """How many blocks each backend gets, if each block takes its share of the budget."""
+    rng, seconds, blocks, runners = np.random.default_rng(1), {n: [] for n in levels}, [], levels
+    while runners:
+        blocks.append(24)
+        for name in runners:
+            seconds[name] += blocks_of(rng, levels[name], [24], luck, luck)
+        spent = len(blocks) * rule.block_seconds
+        runners = rule.next_runners({name: seconds[name] for name in runners}, blocks, spent)
+    return [len(own) // 24 for own in seconds.values()]
 
-    def count(noise, budget):
-        return len(alternate(lambda name: noisy(rng, 1, 1, noise)[0], "ab", budget)["a"])
 
-    assert count(0.001, 60) == rounds.USUAL
-    assert rounds.USUAL < count(0.08, 60) < rounds.MOST
-    assert count(0.08, 1e-9) == rounds.LEAST
+def test_blocks_go_on_until_the_interval_is_narrow_or_the_budget_ends():
+    rule = Rule(10, 0.02, ["a"])
+    assert blocks_run(rule, a=1, b=1, slow=50) == [USUAL, USUAL, LEAST]
+    assert blocks_run(rule, 0.2, a=1, b=1) == [BLOCKS_IN_BUDGET] * 2
 
 
-def test_one_that_fails_or_is_far_behind_holds_up_nobody():
-    samples = alternate({"a": 1.0, "slow": 50.0, "failing": None}.get, ["a", "slow", "failing"])
-    assert {name: len(times) for name, times in samples.items()} == {
-        "a": rounds.USUAL,
-        "slow": rounds.LEAST,
-    }
+def test_a_gate_measures_on_until_it_can_decide():
+    gate = Rule(10, 0.02, ["old"], {"new": "old"}, 1.03)
+    assert blocks_run(gate, new=1.3, old=1) == [LEAST] * 2
+    assert BLOCKS_IN_BUDGET < blocks_run(gate, 0.05, new=1, old=1)[0] < PATIENCE * BLOCKS_IN_BUDGET
 
 
 def rows(baselines, **seconds):
+    luck = dict(zip(seconds, itertools.cycle([[1, 1.01, 0.99], [0.99, 1, 1.01]])))
     entries = {
-        name: Entry("ok", seconds=[s] * 10) if s else Entry("wrong") for name, s in seconds.items()
+        name: Entry("ok", seconds=list(s * np.repeat(luck[name], 2))) if s else Entry("wrong")
+        for name, s in seconds.items()
     }
-    return {
-        row.backend: row for row in Measurement("h", CASE, baselines, entries, [1e-6] * 10).rows()
-    }
+    found = Measurement("h", CASE, baselines, entries, [1e-6] * 6, [2] * 3, "reusing")
+    return {row.backend: row for row in found.rows()}
 
 
 def test_rows_derive_their_figures_from_the_samples():
     row = rows(("slow",), fast=2e-6, slow=6e-6)["fast"]
-    assert (row.median_us, row.speedup, row.copy_share) == pytest.approx((2, 3, 0.5))
+    assert (row.median_us, row.speedup, row.copy_share) == pytest.approx((2, 3, 0.5), rel=1e-4)
     assert row.gb_per_s == pytest.approx((2 * 1000 + 2 * 100) * 4 / 2e3)
     assert row.speedup_low < 3 < row.speedup_high
     assert row.place == "fastest"

@@ -1,8 +1,10 @@
 """Backends for the tests of `run`. Most go wrong only once they are being timed."""
 
 import itertools
+import mmap
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -117,6 +119,29 @@ def sums_in_16_bits(dy, x, gamma, eps):
     dx = normops.layer_norm_backward(dy, x, gamma, eps, backend="numpy")[0]
     terms = dy * normops.layer_norm(x, eps=eps, backend="numpy"), dy
     return dx, *(np.add.accumulate(t.reshape(-1, len(gamma)))[-1] for t in terms)
+
+
+def maps_its_own_pages(x, gamma, beta, eps):
+    with mmap.mmap(-1, 256 * mmap.PAGESIZE) as memory:
+        memory[:: mmap.PAGESIZE] = bytes(256)
+    return honest(x, gamma, beta, eps)
+
+
+def logs_its_places(x, gamma, beta, eps):
+    place = f"{os.getpid()} {x.ctypes.data % 4096}\n"
+    if x.shape == (2, 48) and place not in remembered:
+        remembered[place] = True
+        with Path("places").open("a") as log:
+            log.write(place)
+    return honest(x, gamma, beta, eps)
+
+
+def wrong_in_later_processes(x, gamma, beta, eps):
+    if x.shape != (2, 48):
+        return honest(x, gamma, beta, eps)
+    if not (first := Path("first")).exists():
+        first.write_text(str(os.getpid()))
+    return honest(x, gamma, beta, eps) + x.dtype.type(first.read_text() != str(os.getpid()))
 
 
 def width_48_only(x, gamma, beta, eps):

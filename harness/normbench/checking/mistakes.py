@@ -81,6 +81,8 @@ def statistic_at_fault(step: Inputs, result: Array, worst: Element) -> tuple[str
     overflow = ""
     if abs(factors[0] + 1) < 1e-3 and squares > float(ml_dtypes.finfo(result.dtype).max):
         overflow = f"rstd is zero, and the sum of squares is too large for {result.dtype}."
+    if not (overflow or result[worst.index[:-1]].any()):  # It may never have been computed.
+        return "", ""
     return "variance" if of_variance > of_mean else "mean", overflow
 
 

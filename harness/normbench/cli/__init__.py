@@ -17,7 +17,7 @@ from normbench.errors import UsageError
 app = typer.Typer(
     help="Is a normalization kernel right, and which one is fastest?\n\n"
     "Exit status: 0 all is well; 1 a backend was wrong, crashed or timed out, or a regression "
-    "was found; 2 bad usage or input, or a check was incomplete.",
+    "was found; 2 bad usage or input, or a check was incomplete; 3 a gate could not decide.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -74,6 +74,17 @@ Out = Annotated[
 Strict = Annotated[
     bool, Option("--strict", help="Fail on extreme kinds and on coarse gradients too.")
 ]
+
+FailAbove = Annotated[
+    float | None,
+    _option(
+        "--fail-above",
+        "PERCENT",
+        "A gate: exit with 1 if a result is slower by more than this or became wrong, and with 3 "
+        "if that cannot be told.",
+    ),
+]
+Markdown = Annotated[bool, Option("--markdown", help="Print the comparison as Markdown.")]
 
 
 def _finish(command: Callable[[], int | None]) -> NoReturn:
@@ -168,7 +179,8 @@ def run(
     dtypes: Dtypes = None,
     devices: Devices = None,
     modes: Annotated[
-        Texts, _option("--mode", "M", "warm (default), cold or out; on a GPU, events or graph.")
+        Texts,
+        _option("--mode", "M", "warm (default), cold, out or system; on a GPU, events or graph."),
     ] = None,
     layouts: Annotated[
         Texts,
@@ -182,8 +194,14 @@ def run(
     threads: Threads = None,
     timeout: Timeout = None,
     budget: Annotated[
-        float | None, _option("--budget", "SECONDS", "Of rounds for one case. Default: 5.")
+        float | None, _option("--budget", "SECONDS", "Of rounds for one case. Default: 10.")
     ] = None,
+    against: Annotated[
+        str | None,
+        _option("--against", "REVISION", "Also time each backend file as git has it there."),
+    ] = None,
+    fail_above: FailAbove = None,
+    markdown: Markdown = False,
     out: Out = None,
     resume: Annotated[
         bool, Option("--resume", help="Finish the run in --out, or the latest in results/.")
@@ -194,28 +212,18 @@ def run(
     ] = None,
 ) -> None:
     """Time the backends that are right, over a sweep of shapes."""
-    options = _settings_among(dict(locals()), "config", "out", "resume", "cluster")
+    options = _settings_among(dict(locals()), "config", "out", "resume", "cluster", "markdown")
     from normbench.cli import sweeping
 
-    _finish(lambda: sweeping.run(config, options, out, resume, cluster))
+    _finish(lambda: sweeping.run(config, options, out, resume, cluster, markdown))
 
 
 @app.command()
 def compare(
     old: Annotated[Path, Argument(metavar="OLD", help="The earlier run's folder.")],
     new: Annotated[Path, Argument(metavar="NEW", help="The later run's folder.")],
-    fail_above: Annotated[
-        float | None,
-        _option(
-            "--fail-above",
-            "PERCENT",
-            "Exit with 1 if a result is clearly slower by more than this, or is no longer ok, "
-            "or if no cases match.",
-        ),
-    ] = None,
-    markdown: Annotated[
-        bool, Option("--markdown", help="Print Markdown, for a pull request.")
-    ] = False,
+    fail_above: FailAbove = None,
+    markdown: Markdown = False,
 ) -> None:
     """Show what changed between two runs, less the machine's drift."""
     from normbench.cli import comparing

@@ -21,4 +21,4 @@ def compare(old: Path, new: Path, percent: float | None, as_markdown: bool) -> i
         console().out(markdown(document))
     else:
         print_document(console(), document, changes.STYLES)
-    return int(percent is not None and found.fails(percent))
+    return 0 if percent is None else found.gate(percent)

@@ -58,14 +58,18 @@ def examine(venue: Venue, job: Job, syllabus: Syllabus, writer: Writer) -> Check
         for label, failure in venue.surveys[0].broken.items()
         if failure.status in FAILED and label in specs
     ]
-    findings = [
-        replace(f, replay=_replay(f, specs, job, writer.folder)) if f.cause else f
+    findings = [  # An earlier revision's files are gone when the command ends.
+        replace(f, replay=_replay(f, specs, job, writer.folder))
+        if f.cause and f.backend not in job.earlier
+        else f
         for f in checks.findings
     ]
     checks = replace(checks, findings=unloadable + findings)
     writer.save_checks(checks, reproducers)
     for label, note in notes.items():
-        console().print(hanging(f"{label}: ", note))
+        console(stderr=bool(job.earlier)).print(
+            hanging(f"{label}: ", note)
+        )  # Stdout may be Markdown.
     return checks
 
 

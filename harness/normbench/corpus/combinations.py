@@ -43,7 +43,7 @@ def combinations(make: Maker) -> Iterator[Case]:
         "parameters": list(dict.fromkeys(forms[: len(names)] for forms in _PARAMETERS)),
         **{name: _PLACES for name in make.op.inputs if name not in PARAMETERS},
     }
-    for chosen in sorted(all_pairs(factors, _fits, make.rng), key=_elements):
+    for chosen in sorted(all_pairs(factors, _fits, _cost, make.rng), key=_elements):
         (batch, rows), width, rank = (chosen.pop(key) for key in ("rows", "width", "rank"))
         forms = dict(zip(names, chosen.pop("parameters"), strict=True)) | chosen
         shape = {2: (batch * rows, width), 3: (batch, rows, width), 4: (batch, 1, rows, width)}[
@@ -72,6 +72,11 @@ def _elements(chosen: Mapping[str, Any]) -> int:
     return int(math.prod(chosen.get("rows", ())) * chosen.get("width", min(WIDTHS)))
 
 
+def _cost(chosen: Mapping[str, Any]) -> int:
+    """Small cases all cost about the same."""
+    return max(_elements(chosen), 1 << 18)
+
+
 def _fits(chosen: Mapping[str, Any]) -> bool:
     """With two axes, an entry of the first is one row, and repeating it would make all alike."""
     return _elements(chosen) <= (_MOST_DISTINCT if chosen.get("rank") == 2 else MOST_ELEMENTS)
@@ -80,12 +85,13 @@ def _fits(chosen: Mapping[str, Any]) -> bool:
 def all_pairs(
     factors: Mapping[str, Sequence[Any]],
     allowed: Callable[[Mapping[str, Any]], bool],
+    cost: Callable[[Mapping[str, Any]], int],
     rng: np.random.Generator,
 ) -> Iterator[dict[str, Any]]:
     """Choices of one level for each factor, such that any two levels that are allowed meet.
 
-    Each choice starts from a pair that has not met. Each other factor then takes the level
-    that makes the most new pairs, or the earliest of those.
+    Each choice starts from a pair that has not met. Each other factor then takes, of its
+    cheapest levels, the one that makes the most new pairs.
     """
     levels = [(name, level) for name, own in factors.items() for level in own]
     pairs = [
@@ -94,13 +100,16 @@ def all_pairs(
         if pair[0][0] != pair[1][0] and allowed(dict(pair))
     ]
     waiting = set(map(frozenset, pairs))
-    for index in rng.permutation(len(pairs)):
+    for index in sorted(rng.permutation(len(pairs)), key=lambda i: -cost(dict(pairs[i]))):
         if frozenset(pairs[index]) not in waiting:
             continue
         chosen = dict(pairs[index])
         for name in (name for name in factors if name not in chosen):
             gains = {
-                level: sum(frozenset([(name, level), other]) in waiting for other in chosen.items())
+                level: (
+                    -cost(chosen | {name: level}),
+                    sum(frozenset([(name, level), other]) in waiting for other in chosen.items()),
+                )
                 for level in factors[name]
                 if allowed(chosen | {name: level})
             }

@@ -20,7 +20,7 @@ from normbench.show.grades import LEGEND, notes, shown_cells, who
 from normbench.show.style import text
 from normbench.show.verdicts import remarks, verdict_text
 from normbench.store import Run, facts
-from normbench.summary import counted, grouped, is_noisy, subject, verdicts
+from normbench.summary import counted, grouped, is_noisy, subject, unequal_terms, verdicts
 
 
 def page(runs: Sequence[Run]) -> bytes:
@@ -84,7 +84,7 @@ def _account(name: str, run: Run) -> dict[str, Any]:
             )
             for backend, own in grouped(findings, who).items()
         ],
-        "row_notes": list(notes(run.rows)),
+        "row_notes": [*unequal_terms(run.rows), *notes(run.rows)],
         "notes": list(notes(shown_cells(findings))),
         "matrices": grids.check_matrices(run.checks),
         "failures": [
@@ -104,9 +104,17 @@ def _untimed(run: Run) -> list[tuple[str, str, bool]]:
 
 
 def _comparisons(named: dict[str, Run]) -> list[tuple[str, Document]]:
-    """Each timed run against the first."""
+    """Each run against its earlier revision, if any, and each timed run against the first."""
+    revised = [
+        (
+            f"{name} against {found.revision}",
+            changes.document(found, run.environment["config"].get("fail_above")),
+        )
+        for name, run in named.items()
+        if (found := comparison.against(run))
+    ]
     runs = [(name, run) for name, run in named.items() if run.rows]
-    return [
+    return revised + [
         (
             f"{name} against {runs[0][0]}",
             changes.document(comparison.compare(runs[0][1], run), None),

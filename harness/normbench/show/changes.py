@@ -5,7 +5,15 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Sequence
 
-from normbench.comparison import VERDICTS, Change, Comparison
+from normbench.comparison import (
+    FAIL,
+    OTHER_ALLOCATOR,
+    OTHER_HARDWARE,
+    UNDECIDED,
+    VERDICTS,
+    Change,
+    Comparison,
+)
 from normbench.records import Finding, Row
 from normbench.show.document import Document, Section
 from normbench.show.grades import grade_text, units_text, who
@@ -16,12 +24,17 @@ STYLES = COLOURS | {"slower": "bold red", "faster": "green", "unclear": "yellow"
 ALL_SHOWN = 60
 """Of more results than this, only the slower and the faster are listed."""
 _MISSING_SHOWN = 12
+_OBSTACLES = {
+    OTHER_HARDWARE: "The machines differ in {}. Code ranks differently on other hardware.",
+    OTHER_ALLOCATOR: "The runs got their memory on different terms in {}: in one of them, freed "
+    "memory went back to the system.",
+}
 
 
 def document(found: Comparison, percent: float | None) -> Document:
     sections = [
         _statuses(found.statuses),
-        _backends(found.changes),
+        _backends(found.judged),
         *_times(found.changes),
         _accuracy(found.accuracy),
         _findings(found.findings),
@@ -47,7 +60,9 @@ def _case(row: Row) -> str:
 
 def _percent(ratio: float) -> str:
     gain = 100 * (ratio - 1)
-    return f"{round(gain):+}" if gain < 9999.5 else f"+{units_text(gain)}"
+    if abs(gain) < 9.95:
+        return f"{gain:+.1f}"
+    return f"{gain:+.0f}" if gain < 9999.5 else f"+{units_text(gain)}"
 
 
 def _backends(changes: Sequence[Change]) -> Section:
@@ -88,7 +103,8 @@ def _statuses(pairs: Sequence[tuple[Row, Row]]) -> Section:
     ).items():
         first = own[0][1]
         where = _case(first) + f" and {len(own) - 1} more" * (len(own) > 1)
-        rows.append((backend, was, now, ": ".join(filter(None, [where, first.detail[:300]]))))
+        detail = (own[0][0] if first.status == "ok" else first).detail[:300]
+        rows.append((backend, was, now, ": ".join(filter(None, [where, detail]))))
     return Section("Status", ("backend", "old", "new", "on"), rows)
 
 
@@ -123,42 +139,69 @@ def _missing(title: str, rows: Sequence[Row]) -> Section:
 
 
 def _notes(found: Comparison, percent: float | None) -> Iterator[str]:
-    changes = found.changes
-    if changes:
+    changes = found.judged
+    if changes and found.revision:
+        yield (
+            f"Change: in time, since {found.revision}, with both timed in the same rounds. "
+            "Brackets hold the 95% interval."
+        )
+    elif changes:
         yield "Change: in time, less the machine's drift. Brackets hold the 95% interval."
-    if len(changes) > ALL_SHOWN:
-        yield f"Of {len(changes):,} results, only the slower and the faster are listed."
-    if elsewhere := sum(not change.same_hardware for change in changes):
-        yield (
-            f"The machines differ in {elsewhere} of {counted(len(changes), 'result')}. Code ranks "
-            "differently on other hardware, so their intervals are wider."
-        )
-    elif any(change.old.host != change.new.host for change in changes):
+    if controls := dict.fromkeys(c.control for c in found.changes if c.is_control):
+        yield f"The drift is that of {', '.join(controls)}, whose code is unchanged and not judged."
+    if len(found.changes) > ALL_SHOWN:
+        yield f"Of {len(found.changes):,} results, only the slower and the faster are listed."
+    for obstacle, own in grouped(changes, lambda change: change.obstacle).items():
+        if obstacle:
+            yield _OBSTACLES[obstacle].format(counted(len(own), "result"))
+    if any(c.old.host != c.new.host and not c.obstacle for c in changes):
         yield "The host names differ, but the hardware is the same."
-    if alone := sum(not change.shift.has_peer for change in changes):
+    if not found.revision and (alone := sum(not change.control for change in changes)):
         yield (
-            f"No steady, unchanged backend shows the drift in {alone} of "
-            f"{counted(len(changes), 'result')}, which leaves the copy. For a surer answer, "
-            "time one in both runs, such as --backend torch."
+            f"No unchanged backend shows the drift in {counted(alone, 'result')}, so the interval "
+            "spans the change on the clock and against the copy. For a surer answer, time one in "
+            "both runs, such as --backend torch."
         )
-    if percent is not None and (undecided := found.undecided_at(percent)):
+
+
+def _open_ends(found: Comparison, percent: float) -> Iterator[str]:
+    """What keeps a gate from passing, each with its remedy."""
+    vague = [change for change in found.undecided_at(percent) if not change.obstacle]
+    if vague:
+        remedy = "Stop other programs, or raise --budget"
+        remedy += "" if found.revision else "; or time both revisions in one run, with --against"
         yield (
             f"A slowdown of {percent:g}% is neither shown nor ruled out in "
-            f"{counted(len(undecided), 'result')}. Stop other programs, or raise --budget."
+            f"{counted(len(vague), 'result')}. {remedy}."
         )
+    if unlike := [change for change in found.judged if change.obstacle]:
+        yield f"{counted(len(unlike), 'result')} timed on unlike terms. Time both with --against."
+    if found.unmatched or not found.judged:
+        remedy = "Give both runs the same backends, under the same names, and the same cases"
+        if found.revision:
+            remedy = "Choose a revision at which git has this backend, and it is right"
+        count = counted(len(found.unmatched), "result")
+        yield f"{count} had no time to be compared with. {remedy}."
+    if found.unchecked:
+        kinds = ", ".join(dict.fromkeys(finding.kind for finding in found.unchecked))
+        yield f"It no longer takes any case of {kinds}. Handle those cases, or review the change."
 
 
 def _verdict(found: Comparison, percent: float | None) -> str:
-    verdicts = [change.verdict for change in found.changes]
+    verdicts = [change.verdict for change in found.judged]
     tally = ", ".join(f"{verdicts.count(word):,} {word}" for word in VERDICTS)
     faults = [f"{counted(len(found.broken), 'result')} no longer ok"] if found.broken else []
-    if not found.changes:
-        faults.append("no cases match" + " that both runs timed" * bool(found.statuses))
-    elif percent is not None and (slower := found.slower_than(percent)):
-        faults.append(f"{counted(len(slower), 'result')} slower by more than {percent:g}%")
+    if found.spoilt:
+        faults.append(f"newly failing on {', '.join(dict.fromkeys(f.kind for f in found.spoilt))}")
     if percent is None:
-        sentence = "; ".join([tally] * bool(verdicts) + faults)
+        unmatched = "no cases match" + " that both runs timed" * bool(found.statuses)
+        sentence = "; ".join([tally if verdicts else unmatched, *faults])
         return f"{sentence[0].upper()}{sentence[1:]}."
-    if found.fails(percent):
-        return f"FAIL: {'; '.join(faults)}." + f" In all: {tally}." * bool(verdicts)
-    return f"Pass: nothing is clearly slower by more than {percent:g}%. In all: {tally}."
+    if slower := found.slower_than(percent):
+        faults.append(f"{counted(len(slower), 'result')} slower by more than {percent:g}%")
+    in_all = f" In all: {tally}." * bool(verdicts)
+    if found.gate(percent) == FAIL:
+        return f"FAIL: {'; '.join(faults)}.{in_all}"
+    if found.gate(percent) == UNDECIDED:
+        return f"UNDECIDED: {' '.join(_open_ends(found, percent))}{in_all}"
+    return f"Pass: nothing is slower by more than {percent:g}%.{in_all}"

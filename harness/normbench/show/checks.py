@@ -36,7 +36,7 @@ def print_checks(console: Console, checks: Checks, excused: bool = True) -> None
     if checks.differences and checks.properties:
         console.print(text("\nHow far backends differ, in units", "bold"))
         console.print(_differences(checks.differences))
-    _print_failures(console, [f for f in checks.findings if f.fails or excused])
+    print_failures(console, [f for f in checks.findings if f.fails or excused])
 
 
 def _matrices(
@@ -80,7 +80,7 @@ def _differences(differences: Sequence[Difference]) -> RenderableType:
     return found
 
 
-def _print_failures(console: Console, findings: Sequence[Finding]) -> None:
+def print_failures(console: Console, findings: Sequence[Finding]) -> None:
     for finding in sorted(headlines(findings), key=lambda f: (f.fails, who(f))):
         heading, parts = failure_parts(finding, findings)
         console.print(text(f"\n{heading}", "bold red" if finding.fails else "yellow"))

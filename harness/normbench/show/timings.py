@@ -18,6 +18,7 @@ from normbench.summary import (
     grouped,
     is_noisy,
     operation,
+    unequal_terms,
     verdicts,
 )
 
@@ -106,6 +107,8 @@ def print_summary(console: Console, rows: Sequence[Row]) -> None:
                 "yellow",
             )
         )
+    for sentence in unequal_terms(rows):
+        console.print(text(sentence, "yellow"))
     for sentence in verdicts(rows):
         console.print(text(sentence, "bold"))
 

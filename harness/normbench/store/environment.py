@@ -8,8 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from pydantic import BaseModel
+
 from normbench import __version__
 from normbench.errors import UsageError
+from normbench.store import typed
 
 if TYPE_CHECKING:
     from normbench.host import Job, Survey
@@ -17,6 +20,32 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 FILE = "environment.json"
 Environment: TypeAlias = dict[str, Any]
+
+
+class _Versioned(BaseModel):
+    format_version: int
+
+
+class _Backend(BaseModel):
+    source_hash: str
+    versions: dict[str, str]
+
+
+class _Machine(BaseModel):
+    gpu: dict[str, Any] = {}
+
+
+class _Host(BaseModel):
+    machine: _Machine
+    backends: dict[str, _Backend]
+
+
+class _Layout(BaseModel):
+    """The parts of the file that readers rely on."""
+
+    command: str
+    config: dict[str, Any]
+    hosts: dict[str, _Host]
 
 
 def record(command: str, job: Job, surveys: Sequence[Survey]) -> Environment:
@@ -50,24 +79,18 @@ def record(command: str, job: Job, surveys: Sequence[Survey]) -> Environment:
 def read(folder: Path) -> Environment:
     path = folder / FILE
     try:
-        found = json.loads(path.read_bytes())
-        if found["format_version"] > FORMAT_VERSION:
-            raise UsageError(
-                f"{folder} has format version {found['format_version']}, and this normbench reads "
-                f"up to {FORMAT_VERSION}; upgrade it"
-            )
-        _ = (
-            found["command"],
-            found["config"],
-            [(h["machine"], h["backends"]) for h in found["hosts"].values()],
-        )
+        content = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         raise UsageError(f"{folder} is not a run's folder: it has no {FILE}") from None
-    except UsageError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"cannot read {path}: {type(error).__name__}: {error}") from None
-    return dict(found)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if (version := typed.loads(_Versioned, content, path).format_version) > FORMAT_VERSION:
+        raise UsageError(
+            f"{folder} has format version {version}, and this normbench reads "
+            f"up to {FORMAT_VERSION}; upgrade it"
+        )
+    typed.loads(_Layout, content, path)
+    return dict(json.loads(content))
 
 
 def differences(old: Any, new: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
@@ -84,11 +107,11 @@ def require_same(old: Environment, new: Environment) -> None:
 
     def essence(found: Environment) -> Environment:
         config = {key: value for key, value in found["config"].items() if key != "timeout"}
-        if isinstance(path := config.get("input"), str):  # Format 1 held one file, or "".
-            config["input"] = [path] if path else []
         hosts = {name: host for name, host in found["hosts"].items() if name in new["hosts"]}
         return {"config": config, "input file": found["input_hash"], "hosts": hosts}
 
+    if old["format_version"] == 1:
+        raise UsageError("cannot resume a run of format 1, which was timed on other terms")
     if strangers := [name for name in new["hosts"] if name not in old["hosts"]]:
         began = ", ".join(old["hosts"])
         raise UsageError(f"cannot resume on {strangers[0]}: the run began on the machine {began}")

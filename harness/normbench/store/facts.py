@@ -25,7 +25,9 @@ def by_host(found: Environment) -> dict[str, dict[str, str]]:
 def settings(found: Environment) -> dict[str, str]:
     """Those that bear on every result."""
     listed = {name: found.get(name) for name in ("normbench", "seed", "input_hash")}
-    listed |= {name: found["config"].get(name) for name in ("eps", "budget", "precision")}
+    listed |= {
+        name: found["config"].get(name) for name in ("eps", "budget", "precision", "against")
+    }
     return {name: str(value) for name, value in listed.items() if value not in (None, "")}
 
 

@@ -8,15 +8,24 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 import filelock
 
 from normbench.errors import UsageError
 from normbench.records import Checks, Row
-from normbench.store import CHECK_FILES, REPORT, RESULTS, SAMPLES, environment, load_checks, tables
+from normbench.store import environment, export, typed
 from normbench.store.environment import Environment
+from normbench.store.reader import (
+    AGAINST,
+    CHECK_EXPORTS,
+    CHECKS,
+    REPORT,
+    RESULTS,
+    SAMPLES,
+    TimedCase,
+    timed_cases,
+)
 from normbench.timing.measurement import Measurement
 
 DEFAULT_PARENT = Path("results")
@@ -25,9 +34,11 @@ _OURS = (
     environment.FILE,
     RESULTS,
     SAMPLES,
+    CHECKS,
     REPORT,
+    AGAINST,
     "reproducers",
-    *(f for f, _ in CHECK_FILES.values()),
+    *(f for f, _ in CHECK_EXPORTS.values()),
 )
 
 
@@ -100,50 +111,38 @@ class Writer:
         self.replace(environment.FILE, json.dumps(found, indent=1).encode() + b"\n")
 
     def save_checks(self, checks: Checks, reproducers: Mapping[str, bytes]) -> None:
-        """checks.csv comes last, and so marks the checks as complete."""
+        """checks.json comes last, and so marks the checks as complete."""
         for name, content in reproducers.items():
             self.replace(name, content)
-        for part, (name, kind) in CHECK_FILES.items():
+        for part, (name, kind) in CHECK_EXPORTS.items():
             if (records := getattr(checks, part)) or part == "findings":
-                self.replace(name, _encoded(tables.to_text(kind, records)))
+                self.replace(name, export.to_csv(kind, records))
+        self.replace(CHECKS, typed.dumps(checks))
 
     def saved_checks(self) -> Checks | None:
-        return (
-            load_checks(self.folder)
-            if (self.folder / CHECK_FILES["findings"][0]).exists()
-            else None
-        )
+        path = self.folder / CHECKS
+        return typed.loads(Checks, path.read_bytes(), path) if path.exists() else None
 
-    def recover(self) -> list[Measurement]:
+    def recover(self) -> list[TimedCase]:
         """The finished cases. A torn last line is dropped, and results.csv is made to agree."""
-        path, found = self.folder / SAMPLES, []
-        journal = path.read_bytes() if path.exists() else b""
-        whole = journal[: journal.rfind(b"\n") + 1]
-        for number, line in enumerate(whole.splitlines(), 1):
-            try:
-                found.append(Measurement.from_json(json.loads(line)))
-            except (ValueError, KeyError, TypeError):
-                raise UsageError(f"{path} is damaged at line {number}") from None
-        text = _encoded(tables.to_text(Row, [row for each in found for row in each.rows()]))
-        results = self.folder / RESULTS
+        path, results = self.folder / SAMPLES, self.folder / RESULTS
+        found, size = timed_cases(self.folder) if path.exists() else ([], 0)
+        text = export.to_csv(Row, [row for case in found for row in case.results])
         if results.exists() and not text.startswith(edited := results.read_bytes()):
             self.replace(f"results-before-{time.strftime('%Y%m%d-%H%M%S')}.csv", edited)
         with self._writing(SAMPLES):
-            _append(path, b"", len(whole))
+            _append(path, b"", size)
         self.replace(RESULTS, text)
         return found
 
-    def add(self, measurement: Measurement) -> None:
-        """The samples go first: the rows can be made again from them."""
-        line = json.dumps(asdict(measurement), separators=(",", ":")) + "\n"
-        rows = tables.to_text(Row, measurement.rows(), header=False)
-        for name, text in [(SAMPLES, line), (RESULTS, rows)]:
+    def add(self, measurement: Measurement) -> TimedCase:
+        """The record goes first: the export can be made again from it."""
+        case = TimedCase(**vars(measurement), results=measurement.rows())
+        rows = export.to_csv(Row, case.results, header=False)
+        for name, content in [(SAMPLES, typed.dumps(case)), (RESULTS, rows)]:
             with self._writing(name) as path:
-                _append(path, _encoded(text), path.stat().st_size)
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")
+                _append(path, content, path.stat().st_size)
+        return case
 
 
 def _append(path: Path, content: bytes, at: int) -> None:

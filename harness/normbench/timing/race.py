@@ -1,22 +1,27 @@
-"""One case from start to finish: verify each backend, time those that are right, verify again."""
+"""One case from start to finish: verify each backend, and time those that are right.
+
+The timing comes in blocks of rounds. Each block has its own process for every backend.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from normbench import bias
 from normbench.checking.trial import Trial, judge_outcomes
-from normbench.config import Settings
 from normbench.corpus import Case
 from normbench.grading import GRADES
 from normbench.inputs import Inputs
 from normbench.timing import shortcuts
 from normbench.timing.measurement import Entry
 from normbench.timing.rounds import alternate
+from normbench.timing.stopping import Rule
 from normbench.values import generator
 from normbench.worker.copy_limit import COPY, copy_inputs
 from normbench.worker.messages import Failure, Outcome
@@ -26,33 +31,54 @@ from normbench.workloads import Workload
 
 
 class Race:
-    def __init__(self, workers: Mapping[str, Worker], workload: Workload, method: Method) -> None:
-        self.workers, self.workload, self.method = workers, workload, method
-        self.entries = {name: Entry("ok") for name in workers}
+    def __init__(
+        self,
+        hire: Callable[[Sequence[str], int], Mapping[str, Worker]],
+        names: Sequence[str],
+        workload: Workload,
+        method: Method,
+    ) -> None:
+        """`hire` gives some backends' loaded workers for the block of a number."""
+        self.hire, self.workload, self.method = hire, workload, method
+        self.entries = {name: Entry("ok") for name in (*names, COPY)}
+        self.blocks: list[int] = []
+        """How many rounds each block had."""
+        self.libraries: dict[str, dict[str, str]] = {}
+        """For each backend, fingerprints of the code that it loaded."""
+        self._workers: dict[str, Worker] = {}
+        self._verified: dict[str, int] = {}
+        """For each backend, the checksum of results that the oracle has passed."""
+        self._faults: dict[str, list[float]] = {name: [] for name in self.entries}
 
-    def run(
-        self, calls: Sequence[Inputs], baselines: Sequence[str], settings: Settings
-    ) -> dict[str, Entry]:
+    def run(self, calls: Sequence[Inputs], rule: Rule) -> None:
         case = Case("timed", str(self.workload), tuple(calls))
-        self._verify(case)
-        if self._running():
-            self._ask(COPY, "open", [copy_inputs(self.workload.bytes_moved)], self.method)
-            self._time(baselines, settings)
-            self._verify_again(case)
-        for worker in self.workers.values():
-            with contextlib.suppress(Failure):
-                worker.forget()
-        return self.entries
+        runners, spent = self._sound(self.entries), 0.0
+        while runners:
+            self._workers |= self.hire(
+                runners if self.blocks else [*runners, COPY], len(self.blocks)
+            )
+            self._open(case, runners)
+            if self._sound(runners):
+                spent += self._time(runners, rule.block_seconds)
+            self._close(case, runners)
+            seconds = {name: self.entries[name].seconds for name in self._sound(runners)}
+            runners = rule.next_runners(seconds, self.blocks, spent)
+        self._forget([COPY])
+        for name in self._sound(self.entries):
+            self._update(name, page_faults=statistics.median(self._faults[name]))
+            times = self.entries[name].seconds, self.entries[COPY].seconds
+            self._disqualify(name, "too-fast", shortcuts.unbelievable(*times, self.method.device))
 
-    def _running(self) -> list[str]:
-        return [name for name, e in self.entries.items() if e.status == "ok" and name != COPY]
+    def _sound(self, names: Iterable[str]) -> list[str]:
+        """Those of the backends that have not failed."""
+        return [name for name in names if self.entries[name].status == "ok" and name != COPY]
 
     def _ask(self, name: str, request: str, *arguments: Any) -> Any:
         """The reply, or None if the backend fails or has failed."""
         if self.entries[name].status != "ok":
             return None
         try:
-            return self.workers[name].ask(request, *arguments)
+            return self._workers[name].ask(request, *arguments)
         except Failure as failure:
             self.entries[name] = Entry(failure.status, failure.detail)
             return None
@@ -60,13 +86,17 @@ class Race:
     def _update(self, name: str, **changes: Any) -> None:
         self.entries[name] = replace(self.entries[name], **changes)
 
-    def _verify(self, case: Case) -> None:
+    def _open(self, case: Case, runners: Sequence[str]) -> None:
+        """Each process's first call is graded, unless it gives the bits of one that was."""
         outcomes = {}
-        for name in self._running():
-            self._ask(name, "open", case.steps, self.method)
-        for name in self._running():
-            if opening := self._ask(name, "first"):
-                outcomes[name] = opening.outcome
+        for name in runners:
+            # Each process draws other places for its operands.
+            seed = int(generator(self.method.seed, name, len(self.blocks)).integers(1 << 32))
+            self._ask(name, "open", case.steps, replace(self.method, seed=seed))
+            opening = self._ask(name, "first", self._verified.get(name))
+            if opening and opening.outcome:
+                outcomes[name], self._verified[name] = opening.outcome, opening.checksum
+            if opening and not self.blocks:
                 self._update(name, first_call_seconds=opening.seconds)
         for name, trial in judge_outcomes(case, outcomes)[0].items():
             self._grade(name, trial, "")
@@ -79,10 +109,8 @@ class Race:
         entry, verdict = self.entries[name], trial.verdict
         units = max(verdict.units, entry.units or 0.0)
         if trial.status != "ok":
-            detail = when + trial.detail
-            self.entries[name] = Entry(
-                trial.status, detail, trial.grade, units, reason=trial.reason
-            )
+            found = Entry(trial.status, when + trial.detail, trial.grade, units)
+            self.entries[name] = replace(found, reason=trial.reason)
         elif entry.status == "ok":
             self._update(name, units=units)
             if not entry.grade or GRADES.index(trial.grade) > GRADES.index(entry.grade):
@@ -94,32 +122,45 @@ class Race:
         if detail and entry.status == "ok":
             self.entries[name] = Entry("wrong", detail, "wrong", entry.units, reason=reason)
 
-    def _time(self, baselines: Sequence[str], settings: Settings) -> None:
-        names, rng = [*self._running(), COPY], generator(settings.seed, "order")
-        samples = alternate(
-            lambda name: self._ask(name, "round"),
-            names,
-            baselines,
-            rng,
-            settings.budget,
-            settings.precision,
-        )
-        for name, seconds in samples.items():
-            self._update(name, seconds=[float(f"{each:.5g}") for each in seconds])
+    def _time(self, runners: Sequence[str], seconds: float) -> float:
+        """One block. Gives the seconds that its rounds took."""
+        if not self.blocks:
+            self._ask(COPY, "open", [copy_inputs(self.workload.bytes_moved)], self.method)
+        names = [*self._sound(runners), COPY]
+        for name in names:
+            self._ask(name, "prepare")
+        rng, start = generator(self.method.seed, "order", len(self.blocks)), time.monotonic()
+        samples = alternate(lambda name: self._ask(name, "round"), names, rng, seconds)
+        for name, rounds in samples.items():
+            times = [float(f"{each.seconds:.5g}") for each in rounds]
+            self._update(name, seconds=self.entries[name].seconds + times)
+            self._faults[name] += [each.page_faults for each in rounds]
+        self.blocks.append(max(map(len, samples.values()), default=0))
+        # A block that was suspended, as by Ctrl-Z, must not use up the budget.
+        timed = sum(each.elapsed for rounds in samples.values() for each in rounds)
+        return min(time.monotonic() - start, max(2 * seconds, 2 * timed))
 
-    def _verify_again(self, case: Case) -> None:
-        for name in self._running():
-            if closing := self._ask(name, "close"):
-                self._update(name, extra_bytes=closing.extra_bytes)
+    def _close(self, case: Case, runners: Sequence[str]) -> None:
+        """Grades what the rounds returned. The first process is also searched for shortcuts."""
+        thoroughly = len(self.blocks) == 1
+        for name in runners:
+            if closing := self._ask(name, "close", thoroughly):
+                if thoroughly:
+                    self._update(name, extra_bytes=closing.extra_bytes)
                 outcomes = {w: Outcome(results) for w, results in closing.suspects.items()}
                 for when, trial in judge_outcomes(case, outcomes)[0].items():
                     self._grade(name, trial, f"{when}, ")
                 if closing.changed:
                     detail = f"while it was timed, it wrote to the memory of {closing.changed}"
                     self._disqualify(name, "inputs-intact", detail)
-            self._disqualify(
-                name, "cached", shortcuts.cached(partial(self._ask, name, "new_against_known"))
-            )
-        for name in self._running():
-            times = self.entries[name].seconds, self.entries[COPY].seconds
-            self._disqualify(name, "too-fast", shortcuts.unbelievable(*times, self.method.device))
+            if thoroughly:
+                self._disqualify(
+                    name, "cached", shortcuts.cached(partial(self._ask, name, "new_against_known"))
+                )
+                self.libraries[name] = self._ask(name, "libraries") or {}
+        self._forget(runners)
+
+    def _forget(self, names: Sequence[str]) -> None:
+        for name in names:
+            with contextlib.suppress(Failure):
+                self._workers[name].forget()

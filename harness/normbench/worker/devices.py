@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib
 import re
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,6 +17,15 @@ from typing import Any, TypeAlias
 from normops import pool
 
 Call: TypeAlias = Callable[[], Any]
+
+
+def page_faults() -> int:
+    """How many this process has had, in all its threads. Windows is not asked."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 class Device(ABC):

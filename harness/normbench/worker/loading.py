@@ -30,7 +30,7 @@ def load(source: Source) -> tuple[Backend, Description]:
     elif place := backend_file.split(source):
         module, files = backend_file.run(place[0]), backend_file.sources(place[0])
         if not hasattr(module, place[1]):
-            raise UnknownBackendError(f"{place[0]} defines nothing named {place[1]!r}")
+            raise UnknownBackendError(f"{place[0].name} defines nothing named {place[1]!r}")
         backend = registry.as_backend(getattr(module, place[1]))
     else:
         backend = registry.get(source)

@@ -65,8 +65,19 @@ class Outcome:
 class Opening:
     """The first call of a timed case."""
 
-    outcome: Outcome
+    outcome: Outcome | None
+    """None if the results have the checksum that was expected, and no operand changed."""
+    checksum: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class Round:
+    seconds: float
+    page_faults: float
+    """Both are per call."""
+    elapsed: float
+    """The seconds that the whole round took."""
 
 
 @dataclass(frozen=True)

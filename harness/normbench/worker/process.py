@@ -21,18 +21,18 @@ import psutil
 
 from normbench.worker import pipes
 from normbench.worker.messages import Description, Failure
+from normbench.worker.revision import OldBackend
 from normbench.worker.session import Session
 from normbench.worker.watchdog import Watchdog
 from normops.registry import Source
 
 _START_SECONDS = 15.0
-_THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMBA")
 
 
 class Worker:
     """A backend in this very process, where a debugger can reach it."""
 
-    def __init__(self, source: Source, threads: int | None) -> None:
+    def __init__(self, source: Source | OldBackend, threads: int | None) -> None:
         self.source, self.threads = source, threads
         self._description: Description | None = None
         self._session = Session()
@@ -41,9 +41,19 @@ class Worker:
 
     def describe(self) -> Description:
         """Load the backend, unless it is loaded."""
-        if self._description is None:
-            self._description = self._request("load", self.source, self.threads)
-        return self._description
+        return self.begin_loading()()
+
+    def begin_loading(self) -> Callable[[], Description]:
+        """As `describe`, but gives a function that waits for it. Others may load meanwhile."""
+        if known := self._description:
+            return lambda: known
+        reply = self._send("load", (self.source, self.threads))
+
+        def finish() -> Description:
+            self._description = found = reply()
+            return found  # type: ignore[no-any-return]
+
+        return finish
 
     def runs_by_default(self) -> bool:
         """Without the imports that `describe` may take."""
@@ -92,12 +102,11 @@ class Process(Worker):
     Between requests it is suspended: an idle thread pool spins, and would slow the others.
     """
 
-    def __init__(self, source: str, threads: int | None, timeout: float, timed: bool) -> None:
+    def __init__(
+        self, source: str | OldBackend, threads: int, timeout: float, environment: dict[str, str]
+    ) -> None:
         super().__init__(source, threads)
-        # Checks run side by side, so there an idle OpenMP team must sleep and not spin.
-        self._environment = {} if timed else {"OMP_WAIT_POLICY": "PASSIVE"}
-        if threads:
-            self._environment |= {f"{name}_NUM_THREADS": str(threads) for name in _THREAD_VARIABLES}
+        self._environment = environment
         self._timeout, self._printed = timeout, ""
         self._child: subprocess.Popen[bytes] | None = None
         self._start()
@@ -110,7 +119,7 @@ class Process(Worker):
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env={**os.environ, **self._environment, "PYTHONHASHSEED": "0"},
+                env=self._environment,
                 process_group=0,  # Ctrl-C is for the harness alone.
             )
             self._handle = psutil.Process(self._child.pid)

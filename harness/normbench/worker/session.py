@@ -14,9 +14,10 @@ import threadpoolctl
 import normbench
 import normops
 from normbench.inputs import Inputs
-from normbench.worker import devices, loading
+from normbench.worker import backend_file, devices, libraries, loading
 from normbench.worker.graphs import Graph
-from normbench.worker.messages import Closing, Description, Failure, Opening, Outcome
+from normbench.worker.messages import Closing, Description, Failure, Opening, Outcome, Round
+from normbench.worker.revision import OldBackend
 from normbench.worker.stacking import StackedStage
 from normbench.worker.stage import Stage, all_same, copied
 from normbench.worker.stopwatch import Method, Stopwatch
@@ -50,7 +51,14 @@ class Session:
     def runs_by_default(self, name: str) -> bool:
         return registry.get(name).by_default
 
-    def load(self, source: Source, threads: int | None) -> Description:
+    def load(self, source: Source | OldBackend, threads: int | None) -> Description:
+        self._checkout = None
+        if isinstance(source, OldBackend):
+            self._checkout, source = source.checkout, source.spec
+            self._checkout.enter()
+            if (place := backend_file.split(source)) and not place[0].is_file():
+                file = place[0].relative_to(self._checkout.folder)
+                raise UnavailableError(f"git has no {file} at that revision")
         self._backend, description = loading.load(source)
         self._threads = threads
         return description
@@ -104,14 +112,24 @@ class Session:
     def open(self, calls: Sequence[Inputs], method: Method) -> None:
         self._stopwatch = Stopwatch(self._backend, self._framework(method.device), calls, method)
 
-    def first(self) -> Opening:
-        return self._stopwatch.first()
+    def first(self, expected: int | None) -> Opening:
+        return self._stopwatch.first(expected)
 
-    def round(self) -> float:
+    def prepare(self) -> None:
+        self._stopwatch.prepare()
+
+    def round(self) -> Round:
         return self._stopwatch.round()
 
-    def close(self) -> Closing:
-        return self._stopwatch.close()
+    def close(self, thoroughly: bool) -> Closing:
+        return self._stopwatch.close(thoroughly)
+
+    def libraries(self) -> dict[str, str]:
+        """A fingerprint of all the code that the backend has loaded so far."""
+        loaded = libraries.files()
+        if self._checkout and (leaks := self._checkout.leaks(loaded.values())):
+            raise UnsupportedError(f"it loads {leaks[0]} from the working tree, and not from git")
+        return libraries.fingerprints(loaded)
 
     def new_against_known(self) -> tuple[float, float]:
         return self._stopwatch.new_against_known()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -128,6 +129,16 @@ def flatten(returned: Any) -> list[Any]:
 
 def copied(results: list[Results]) -> list[Results]:
     return [[r.copy() if isinstance(r, np.ndarray) else r for r in call] for call in results]
+
+
+def checksum(results: list[Results]) -> int:
+    """Of results that are contiguous, as `copied` leaves them."""
+    total = 0
+    for result in (result for call in results for result in call):
+        total = zlib.crc32(repr(getattr(result, "shape", result)).encode(), total)
+        if isinstance(result, np.ndarray) and not result.dtype.hasobject:
+            total = zlib.crc32(result.reshape(-1).view(np.uint8).data, total)
+    return total
 
 
 def same_bits(a: Array, b: Array) -> bool:

@@ -18,18 +18,28 @@ from normbench.values import generator
 from normbench.worker import devices
 from normbench.worker.devices import Call
 from normbench.worker.graphs import Graph
-from normbench.worker.messages import Closing, Opening, Outcome, Results
-from normbench.worker.stage import PAGE, Stage, all_same, copied, distinct_operands, flatten
+from normbench.worker.messages import Closing, Opening, Outcome, Results, Round
+from normbench.worker.stage import (
+    PAGE,
+    Stage,
+    all_same,
+    checksum,
+    copied,
+    distinct_operands,
+    flatten,
+)
 from normops import Backend, UnsupportedError
 from normops.frameworks import Framework
 from normops.ops import PARAMETERS, Array
 
 BATCH_SECONDS = 0.0004
-BATCHES = 5
+BATCHES = 3
 SLOW_SECONDS = 0.02
 """A longer call warms the caches up for itself."""
-SETTLING_SECONDS = 0.3
-"""For calls before the first round. Until the heap stops growing, each touches new pages."""
+SETTLING_CALLS = 6
+"""The most calls that are made on new memory, until one of them has no page fault."""
+ROUNDS_OVER_DRAWING = 3
+"""Memory is drawn again once the rounds have taken this many times as long as drawing it did."""
 ALWAYS_COMPARED = 1 << 20
 """Larger results are compared in rounds 1, 2, 4, 8 and so on."""
 
@@ -44,12 +54,12 @@ class Method:
     @property
     def rotates(self) -> bool:
         """Whether every call finds its operands outside the cache."""
-        return self.mode not in ("warm", "out")
+        return self.mode not in ("warm", "out", "system")
 
     def copies(self, size: int) -> int:
-        """How many sets of operands there are. Warm rounds take turns, to vary their placement."""
+        """How many sets of operands there are."""
         if not self.rotates:
-            return max(1, min(8, (4 << 20) // size))
+            return 1
         return max(2, min(16 if self.device == "cpu" else 256, -(-3 * self.cache_bytes // size)))
 
 
@@ -66,6 +76,8 @@ class Stopwatch:
         self.verified: list[Results] | None = None
         self.suspect: tuple[float, list[Results]] | None = None
         self.rounds, self.each = 0, math.inf
+        self._changed, self._due = "", 0.0
+        """An operand that was written to; and the seconds of rounds until memory is drawn again."""
         self.converts = False
         """Whether its results may be unfinished, so that their conversion is timed too."""
 
@@ -81,7 +93,7 @@ class Stopwatch:
         stage = self.stages[0]
         return stage.fetch(stage.finished(returned) if self.backend.waits else returned)
 
-    def first(self) -> Opening:
+    def first(self, expected: int | None = None) -> Opening:
         """Make the first call. Later results are compared with it."""
         stage, start = self.stages[0], time.perf_counter()
         returned = self._bind(stage)()
@@ -90,61 +102,88 @@ class Stopwatch:
         self.device.wait()
         seconds = time.perf_counter() - start
         self.verified = copied(stage.fetch(returned))
-        return Opening(Outcome(self.verified, stage.changed()), seconds)
+        outcome, total = Outcome(self.verified, stage.changed()), checksum(self.verified)
+        return Opening(outcome if total != expected or outcome.changed else None, total, seconds)
 
-    def _set_up(self) -> None:
+    def prepare(self) -> None:
+        """Put the operands in new pages at new offsets, and let the results find new pages too."""
+        start, old = time.perf_counter(), self.stages
+        self._changed = self._written_operand()
         size = sum(placed.buffer.nbytes for placed in distinct_operands(self.calls))
+        self.bound.clear()
+        self.device.release()
+        # The first set is made before the old ones are freed, or it would get their pages.
+        self.stages = [self._stage()]
+        del old
         self.stages += [self._stage() for _ in range(self.method.copies(size) - 1)]
         self.bound = [self._bind(stage) for stage in self.stages]
         for call in self.bound:
             self.each = min(self.each, self.device.timed(call)[0])
-        for _ in range(min(6, int(SETTLING_SECONDS / self.each))):
+        for _ in range(SETTLING_CALLS if self.each < 1 else 0):
+            faults = devices.page_faults()
             self.each = min(self.each, self.device.timed(self.bound[0])[0])
+            if devices.page_faults() == faults:
+                break
         if self.method.rotates:
-            words = (self.method.cache_bytes // 2,)
-            self._flood = self.framework.allocator(words, "float32", self.method.device)()
-            self._flood[...] = 1
-            order = self.bound[1:]
-            if size * len(self.bound) >= 3 * self.method.cache_bytes:
-                passes = int(BATCHES * BATCH_SECONDS / (self.each * len(self.bound)))
-                order += self.bound * passes
-            self._count, self._pass = len(order), self._replayed(partial(_in_turn, order))
+            self._prepare_rotation(size)
+        # A GPU's memory is drawn once in each process.
+        cost = time.perf_counter() - start if self.method.device == "cpu" else math.inf
+        self._due = cost * ROUNDS_OVER_DRAWING
+
+    def _prepare_rotation(self, size: int) -> None:
+        words = (self.method.cache_bytes // 2,)
+        self._flood = self.framework.allocator(words, "float32", self.method.device)()
+        self._flood[...] = 1
+        order = self.bound[1:]
+        if size * len(self.bound) >= 3 * self.method.cache_bytes:
+            passes = int(BATCHES * BATCH_SECONDS / (self.each * len(self.bound)))
+            order += self.bound * passes
+        self._count, self._pass = len(order), self._replayed(partial(_in_turn, order))
+
+    def _written_operand(self) -> str:
+        return self._changed or next(filter(None, (s.changed() for s in self.stages)), "")
 
     def _replayed(self, run: Call) -> Call:
         return Graph(self.device, run) if self.method.mode == "graph" else run
 
-    def round(self) -> float:
-        """Seconds per call, after a brief warm-up."""
-        if not self.bound:
-            self._set_up()
-        self.rounds += 1
-        seconds, returned = self._cold_round() if self.method.rotates else self._warm_round()
+    def round(self) -> Round:
+        """The time of a call, after a brief warm-up."""
+        start = time.perf_counter()
+        if self._due <= 0:
+            self.prepare()
+        self.rounds, begun = self.rounds + 1, time.perf_counter()
+        seconds, faults, returned = (
+            self._cold_round() if self.method.rotates else self._warm_round()
+        )
+        self._due -= time.perf_counter() - begun
         if self.verified is not None:
             small = self.calls[0].operands["x"].buffer.nbytes <= ALWAYS_COMPARED
             if small or self.rounds.bit_count() == 1:
                 self._compare(self._fetch(returned), self.verified)
-        return seconds
+        return Round(seconds, faults, time.perf_counter() - start)
 
-    def _warm_round(self) -> tuple[float, Any]:
-        call = self.bound[self.rounds % len(self.bound)]
+    def _warm_round(self) -> tuple[float, float, Any]:
         count = math.ceil(BATCH_SECONDS / self.each)
-        batch, times = partial(_repeat, call, count), []
+        batch, times, faults = partial(_repeat, self.bound[0], count), [], []
         warm_ups = 0 if self.each > SLOW_SECONDS else 1 if self.each > SLOW_SECONDS / 4 else 2
-        timed = max(1, min(BATCHES, round(2 * BATCHES * BATCH_SECONDS / self.each)))
+        timed = max(1, min(BATCHES, int(SLOW_SECONDS / self.each)))
         for _ in range(warm_ups + timed):
             returned = None  # So that the next call can reuse its memory, as it can in a loop.
+            faults.append(devices.page_faults())
             seconds, returned = self.device.timed(batch)
             times.append(seconds / count)
         self.each = min(self.each, *times)  # A disturbed round must not cost the next its warm-up.
-        return statistics.median(times[warm_ups:]), returned
+        per_call = (devices.page_faults() - faults[warm_ups]) / (timed * count)
+        return statistics.median(times[warm_ups:]), per_call, returned
 
-    def _cold_round(self) -> tuple[float, Any]:
+    def _cold_round(self) -> tuple[float, float, Any]:
         if isinstance(self._pass, Graph):
             self._pass.poison()
         self._flood.sum()  # Reading leaves no dirty lines for the kernel to write back.
         self.bound[0]()  # Its code and its threads are not what is meant to be cold.
+        faults = devices.page_faults()
         seconds, returned = self.device.timed(self._pass)
-        return seconds / self._count, returned
+        return seconds / self._count, (devices.page_faults() - faults) / self._count, returned
 
     def _compare(self, results: list[Results], verified: list[Results]) -> None:
         """Keep the results that are furthest from the verified ones."""
@@ -153,11 +192,13 @@ class Stopwatch:
             if self.suspect is None or distance > self.suspect[0]:
                 self.suspect = distance, copied(results)
 
-    def close(self) -> Closing:
-        """A call on other values in the same buffers, which an answer kept by address fails."""
+    def close(self, thoroughly: bool = True) -> Closing:
+        """`thoroughly` adds the peak memory, and a call on other values in the same buffers."""
         assert self.verified is not None
-        changed = next(filter(None, (stage.changed() for stage in self.stages)), "")
+        changed = self._written_operand()
         suspects = {"while it was timed": self.suspect[1]} if self.suspect else {}
+        if not thoroughly:
+            return Closing(suspects, changed, None)
         peak = self.device.peak_bytes(self.bound[0])
         if peak is not None:
             fresh = [r for call in self.verified for r in call[self.method.mode == "out" :]]
