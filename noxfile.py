@@ -53,10 +53,12 @@ def surface(session: nox.Session) -> None:
 
 @nox.session
 def calibrate(session: nox.Session) -> None:
-    """Measure the timing method itself, and the regression gate."""
+    """Measure the timing method itself, and the regression gates."""
     install(session, "torch")
-    session.run("python", "benchmarks/calibrate.py", *session.posargs)
-    session.run("python", "benchmarks/gate.py")
+    try:
+        session.run("python", "benchmarks/calibrate.py", *session.posargs)
+    finally:  # A missed target must not hide the gates' figures.
+        session.run("python", "benchmarks/gate.py")
 
 
 @nox.session

@@ -5,8 +5,9 @@ did not change and that was timed in the same rounds: a control. The change is
 
     (backend / control in the new run) / (backend / control in the old run)
 
-and the two runs' intervals add as independent errors. Where there is no control, the change is
-read both on the clock and against the copy, and the interval spans both readings.
+and the two runs' intervals add as independent errors. It is read twice: from the ratios paired by
+round, and from the median times. They part if the machine changed during a run, and the interval
+spans both. Without a control, the two readings are the clock and the ratio to the copy.
 """
 
 from __future__ import annotations
@@ -43,10 +44,10 @@ def _time(row: Row) -> Estimate | None:
     return _estimate(row.median_us, row.median_low_us, row.median_high_us)
 
 
-def _over_control(row: Row, control: Row) -> Estimate | None:
-    """Both speed-ups refer to one baseline, and are paired by round. Times are not."""
+def _paired(row: Row, control: Row) -> Estimate | None:
+    """The row's time over the control's. Both speed-ups refer to one baseline."""
     own, other = (_estimate(r.speedup, r.speedup_low, r.speedup_high) for r in (row, control))
-    return _over(other, own) or _over(_time(row), _time(control))
+    return _over(other, own)
 
 
 def _over_copy(row: Row) -> Estimate | None:
@@ -56,10 +57,14 @@ def _over_copy(row: Row) -> Estimate | None:
 def shift(pair: Pair, control: Pair | None) -> Shift | None:
     """None if a row has no time."""
     old, new = pair
+    clock = _over(_time(new), _time(old))
+    readings = [clock, _over(_over_copy(new), _over_copy(old))]
     if control:
-        readings = [_over(_over_control(new, control[1]), _over_control(old, control[0]))]
-    else:
-        readings = [_over(_time(new), _time(old)), _over(_over_copy(new), _over_copy(old))]
+        paired = _over(_paired(new, control[1]), _paired(old, control[0]))
+        by_medians = _over(clock, _over(_time(control[1]), _time(control[0])))
+        if paired and by_medians:  # The times' own intervals hold the drift that pairing removes.
+            by_medians = Estimate(by_medians.value, paired.spread)
+        readings = [paired, by_medians]
     if not (found := [reading for reading in readings if reading]):
         return None
     return Shift(found[0].value, min(r.low for r in found), max(r.high for r in found))

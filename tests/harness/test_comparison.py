@@ -105,7 +105,10 @@ def test_the_interval_is_that_of_the_two_speed_ups(pair):
     change = compared(pair(slowed={"mine": 1.2}, **EDITED)).changes[0]
     spreads = [math.log(row.speedup_high / row.speedup) for row in (change.old, change.new)]
     assert change.shift.value == pytest.approx(change.old.speedup / change.new.speedup)
-    assert math.log(change.shift.high / change.shift.value) == pytest.approx(math.hypot(*spreads))
+    narrower_side = min(
+        change.shift.high / change.shift.value, change.shift.value / change.shift.low
+    )
+    assert math.log(narrower_side) == pytest.approx(math.hypot(*spreads))
 
 
 @pytest.mark.parametrize("difference", ["sources", "versions"])

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import statistics
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -123,22 +122,21 @@ class Race:
             self.entries[name] = Entry("wrong", detail, "wrong", entry.units, reason=reason)
 
     def _time(self, runners: Sequence[str], seconds: float) -> float:
-        """One block. Gives the seconds that its rounds took."""
+        """One block. Gives what it costs of the budget: at least its share, for its processes."""
         if not self.blocks:
             self._ask(COPY, "open", [copy_inputs(self.workload.bytes_moved)], self.method)
         names = [*self._sound(runners), COPY]
         for name in names:
             self._ask(name, "prepare")
-        rng, start = generator(self.method.seed, "order", len(self.blocks)), time.monotonic()
+        rng = generator(self.method.seed, "order", len(self.blocks))
         samples = alternate(lambda name: self._ask(name, "round"), names, rng, seconds)
         for name, rounds in samples.items():
             times = [float(f"{each.seconds:.5g}") for each in rounds]
             self._update(name, seconds=self.entries[name].seconds + times)
             self._faults[name] += [each.page_faults for each in rounds]
         self.blocks.append(max(map(len, samples.values()), default=0))
-        # A block that was suspended, as by Ctrl-Z, must not use up the budget.
-        timed = sum(each.elapsed for rounds in samples.values() for each in rounds)
-        return min(time.monotonic() - start, max(2 * seconds, 2 * timed))
+        # The workers' own clocks leave out the time in which Ctrl-Z suspends the harness.
+        return max(seconds, sum(each.elapsed for rounds in samples.values() for each in rounds))
 
     def _close(self, case: Case, runners: Sequence[str]) -> None:
         """Grades what the rounds returned. The first process is also searched for shortcuts."""

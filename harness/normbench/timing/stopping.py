@@ -56,4 +56,4 @@ class Rule:
             runners = [name for name in runners if between(name, pace).low <= FAR_BEHIND]
         spreads = [between(*pair).spread for pair in itertools.combinations(runners, 2)]
         settled = len(blocks) >= USUAL and max(spreads, default=0) <= self.precision
-        return [] if settled or spent >= self.budget else runners
+        return [] if settled or spent + self.block_seconds / 2 > self.budget else runners
