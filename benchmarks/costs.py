@@ -8,6 +8,7 @@ import timeit
 from functools import partial
 
 import numpy as np
+from terms import reuse_freed_memory
 
 import normops
 from normbench.show.style import console, table
@@ -86,6 +87,7 @@ def start_up():
 
 
 if __name__ == "__main__":
+    reuse_freed_memory()
     hard_inputs(np.random.default_rng(0))
     numpy_backend(np.random.default_rng(0))
     start_up()

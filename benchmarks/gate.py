@@ -23,20 +23,22 @@ from time import perf_counter
 
 import normops
 
-owed = 0.0
+owed = ended = 0.0
 
 
 @normops.backend(dtypes="float32")
 def layer_norm(x, gamma, beta, eps):
-    global owed
+    global owed, ended
     start = perf_counter()
     y = normops.layer_norm(x, gamma, beta, eps)
     now = perf_counter()
-    owed += {share} * (now - start)
+    # In a loop, the time between two calls is part of what is timed. On one row it is a third.
+    owed += {share:.2f} * (now - (ended if start - ended < 2e-6 else start))
+    ended = now
     if owed > 2e-6:  # The clock cannot measure out a shorter wait.
         while perf_counter() < now + owed:
             pass
-        owed = 0.0
+        owed, ended = 0.0, perf_counter()
     return y
 """
 

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from rich.console import Console
 from rich.table import Table
+from terms import reuse_freed_memory
 from torch.nn import functional
 
 import normops
@@ -125,4 +126,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    reuse_freed_memory()
     main()

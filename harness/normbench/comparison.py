@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from normbench import drift
 from normbench.drift import Pair, Shift
 from normbench.errors import UsageError
-from normbench.records import FAILED, KEY, Finding, Row
+from normbench.records import FAILED, INCOMPLETE, KEY, Finding, Row
 from normbench.store import environment, facts
 from normbench.summary import grouped
 
@@ -65,7 +65,7 @@ class Comparison:
     """The rows whose status changed, and those that failed both times."""
     accuracy: list[Pair]
     findings: list[tuple[Finding, Finding]]
-    """The checks whose outcome changed."""
+    """The checks whose outcome changed, and those that are incomplete."""
     only_old: list[Row]
     only_new: list[Row]
     environment: list[tuple[str, Any, Any]] = field(default_factory=list)
@@ -87,8 +87,9 @@ class Comparison:
 
     @property
     def unchecked(self) -> list[Finding]:
-        """The checks that had cases, and now have none."""
-        return [new for old, new in self.findings if old.cases and not (new.cases or new.fails)]
+        """The checks that have no case now, though they had one or are due."""
+        without = [(old, new) for old, new in self.findings if not (new.cases or new.fails)]
+        return [new for old, new in without if old.cases or new.status == INCOMPLETE]
 
     @property
     def unmatched(self) -> list[Row]:
@@ -122,6 +123,8 @@ def compare(old: Run, new: Run) -> Comparison:
             if shift := drift.shift((a, b), None if (a, b) == control else control):
                 name = control[1].backend if control else ""
                 found.changes.append(Change(a, b, shift, name, _obstacle(old, a, new, b)))
+            else:
+                found.only_new.append(b)
     before, after = facts.pooled(old.environment), facts.pooled(new.environment)
     return replace(
         found, environment=[*environment.differences(before, after), *_libraries(old, new)]
@@ -249,6 +252,6 @@ def _changed_findings(
     before = {key(finding): finding for finding in old}
     for now in new:
         if (was := before.get(key(now))) and (
-            was.status != now.status or _accuracy_changed(was, now)
+            was.status != now.status or now.status == INCOMPLETE or _accuracy_changed(was, now)
         ):
             yield was, now

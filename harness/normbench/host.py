@@ -32,6 +32,8 @@ from normops.threads import usable_cores
 
 _ROOM_FOR_IDLE_WORKERS = 2 << 30
 """With less memory free than this, no process is kept for a later block or case."""
+_GPU_BYTES_FOR_IDLE_WORKERS = 16 << 30
+"""Each idle process holds a CUDA context. One set of them is kept for this much GPU memory."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,7 @@ class Host:
         if needed + _ROOM_FOR_IDLE_WORKERS > machine.free_bytes():
             self.crew.dismiss()
         free = machine.free_bytes()
-        race = Race(partial(self._hire, workload.terms), runners, workload, self._method(workload))
+        race = Race(partial(self._hire, workload), runners, workload, self._method(workload))
         earlier = settings.earlier_names(self.specs)
         if runners and needed > free:
             detail = f"the case needs about {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free"
@@ -194,11 +196,14 @@ class Host:
         cache = facts.get("cache_bytes", record["cache_bytes"])
         return Method(workload.device, workload.mode, self.job.settings.seed, cache)
 
-    def _hire(self, terms: Terms, labels: Sequence[str], block: int) -> dict[str, Worker]:
+    def _hire(self, workload: Workload, labels: Sequence[str], block: int) -> dict[str, Worker]:
         """The workers for a block. Those of the first blocks are kept for the next case."""
-        number = min(block, BLOCKS_IN_BUDGET)
-        spare = machine.free_bytes() > _ROOM_FOR_IDLE_WORKERS
-        self.crew.dismiss(set(labels) - {COPY}, from_number=BLOCKS_IN_BUDGET if spare else 0)
+        kept = BLOCKS_IN_BUDGET if machine.free_bytes() > _ROOM_FOR_IDLE_WORKERS else 0
+        if workload.device == "cuda":
+            memory = self._survey.machine["gpu"].get("memory_bytes", 0)
+            kept = min(kept, memory // _GPU_BYTES_FOR_IDLE_WORKERS)
+        self.crew.dismiss(set(labels) - {COPY}, from_number=kept)
+        terms, number = workload.terms, min(block, kept)
         workers, loading = self.crew.workers(labels, terms, number), []
         for worker in workers.values():
             with contextlib.suppress(Failure):  # The case's first request meets it again.

@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Grade = Annotated[str, Field(pattern="^(|tight|stable|coarse|wrong)$")]
 FAILED = ("wrong", "crashed", "timeout")
 STATUSES = ("ok", *FAILED, "unsupported", "unavailable", "out_of_memory")
 INCOMPLETE = "incomplete"
@@ -39,7 +40,7 @@ class Row:
     mode: str
     threads: int
     status: str
-    grade: str = ""
+    grade: Grade = ""
     error_units: float | None = None
     median_us: Positive | None = None
     speedup: Positive | None = None
@@ -95,7 +96,7 @@ class Finding(Subject):
     tier: str
     status: str
     """One of STATUSES, INCOMPLETE, or "skipped" once a backend has hung or died too often."""
-    grade: str = ""
+    grade: Grade = ""
     error_units: float | None = None
     cases: int = 0
     """How many were graded."""

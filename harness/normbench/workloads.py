@@ -55,7 +55,8 @@ class Workload:
         """Cases on the same terms can share their processes."""
         large = math.prod(self.shape) * DTYPES[self.dtype].itemsize >= allocator.LARGE_BYTES
         chosen = allocator.terms(self.mode)
-        return Terms(self.threads, chosen, large and chosen == allocator.REUSING)
+        large = large and chosen == allocator.REUSING and self.device == "cpu"
+        return Terms(self.threads, chosen, large)
 
     def memory(self, backends: int) -> int:
         """About the most bytes held at once by the harness, these workers and the copy's."""

@@ -184,7 +184,7 @@ def _open_ends(found: Comparison, percent: float) -> Iterator[str]:
         yield f"{count} had no time to be compared with. {remedy}."
     if found.unchecked:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in found.unchecked))
-        yield f"It no longer takes any case of {kinds}. Handle those cases, or review the change."
+        yield f"No case of {kinds} was checked. Handle those cases, or declare the limit in both."
 
 
 def _verdict(found: Comparison, percent: float | None) -> str:

@@ -32,7 +32,7 @@ def records(kind: type[Record], path: Path) -> list[Record]:
         lines = list(csv.DictReader(io.StringIO(text, newline=None), delimiter=separator))
     except (OSError, UnicodeDecodeError, csv.Error) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    texts = {f.name for f in dataclasses.fields(kind) if f.type == "str"}  # type: ignore[arg-type]
+    texts = {f.name for f in dataclasses.fields(kind) if f.type in ("str", "Grade")}  # type: ignore[arg-type]
 
     def value(column: str, cell: str) -> str:
         if column in texts:

@@ -60,7 +60,9 @@ def load(path: Path) -> Run:
         for backend, own in case.libraries.items():
             libraries.setdefault((case.host, backend), {}).update(own)
     rows = [row for case in cases for row in case.results]
-    checks = typed.loads(Checks, _content(folder / CHECKS), folder / CHECKS)
+    checks = Checks()
+    if cases or (folder / CHECKS).exists():  # Else the run was stopped before its checks ended.
+        checks = typed.loads(Checks, _content(folder / CHECKS), folder / CHECKS)
     return Run(folder, found, rows, checks, libraries)
 
 

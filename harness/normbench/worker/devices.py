@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 from normops import pool
 
 Call: TypeAlias = Callable[[], Any]
+_PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
 
 
 def page_faults() -> int:
@@ -66,8 +67,15 @@ class Cpu(Device):
             Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         except OSError:
             return None
+        # A huge page would count as 2 MB, however little of it the call touched.
+        prctl = ctypes.CDLL(None).prctl
+        disabled = prctl(_PR_GET_THP_DISABLE, 0, 0, 0, 0) == 1
+        prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
         before = _high_water_mark()
-        returned = run()
+        try:
+            returned = run()
+        finally:
+            prctl(_PR_SET_THP_DISABLE, disabled, 0, 0, 0)
         after = _high_water_mark()
         del returned
         return after - before
