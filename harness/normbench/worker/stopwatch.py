@@ -40,6 +40,7 @@ SETTLING_CALLS = 6
 """The most calls that are made on new memory, until one of them has no page fault."""
 ROUNDS_OVER_DRAWING = 3
 """Memory is drawn again once the rounds have taken this many times as long as drawing it did."""
+FAR_BEYOND_CACHE = 4
 ALWAYS_COMPARED = 1 << 20
 """Larger results are compared in rounds 1, 2, 4, 8 and so on."""
 
@@ -126,9 +127,9 @@ class Stopwatch:
                 break
         if self.method.rotates:
             self._prepare_rotation(size)
-        # A GPU's memory is drawn once in each process.
-        cost = time.perf_counter() - start if self.method.device == "cpu" else math.inf
-        self._due = cost * ROUNDS_OVER_DRAWING
+        # Far beyond the cache, pages matter too little to draw them more than once in a process.
+        once = self.method.device != "cpu" or size > FAR_BEYOND_CACHE * self.method.cache_bytes
+        self._due = math.inf if once else (time.perf_counter() - start) * ROUNDS_OVER_DRAWING
 
     def _prepare_rotation(self, size: int) -> None:
         words = (self.method.cache_bytes // 2,)
@@ -166,7 +167,8 @@ class Stopwatch:
         count = math.ceil(BATCH_SECONDS / self.each)
         batch, times, faults = partial(_repeat, self.bound[0], count), [], []
         warm_ups = 0 if self.each > SLOW_SECONDS else 1 if self.each > SLOW_SECONDS / 4 else 2
-        timed = max(1, min(BATCHES, int(SLOW_SECONDS / self.each)))
+        # Of slow calls, many rounds say more than long ones: a disturbed round can be trimmed.
+        timed = BATCHES if warm_ups == 2 else 1
         for _ in range(warm_ups + timed):
             returned = None  # So that the next call can reuse its memory, as it can in a loop.
             faults.append(devices.page_faults())
