@@ -101,6 +101,20 @@ def test_drift_that_spares_the_copy_is_taken_out(pair, factor):
     assert verdicts(found, "torch") == ["control"] * 3
 
 
+@pytest.mark.parametrize(
+    ("slowed", "status"),
+    [
+        ({"mine": 0.7}, 0),
+        ({"mine": 0.7, COPY: 0.7}, 3),
+        ({COPY: 1.4}, 0),
+        ({"numpy": 0.7, COPY: 0.7}, 0),  # It is further from the copy limit than the control.
+    ],
+)
+def test_a_gain_that_faster_memory_may_have_caused_is_undecided(pair, slowed, status):
+    result = invoke("compare", *pair(slowed=slowed, **EDITED), "--fail-above", 10)
+    assert (result.exit_code, "memory changed speed" in words(result)) == (status, status == 3)
+
+
 def test_the_interval_is_that_of_the_two_speed_ups(pair):
     change = compared(pair(slowed={"mine": 1.2}, **EDITED)).changes[0]
     spreads = [math.log(row.speedup_high / row.speedup) for row in (change.old, change.new)]

@@ -9,6 +9,7 @@ from normbench.comparison import (
     FAIL,
     OTHER_ALLOCATOR,
     OTHER_HARDWARE,
+    OTHER_MEMORY_SPEED,
     UNDECIDED,
     VERDICTS,
     Change,
@@ -26,6 +27,8 @@ ALL_SHOWN = 60
 _MISSING_SHOWN = 12
 _OBSTACLES = {
     OTHER_HARDWARE: "The machines differ in {}. Code ranks differently on other hardware.",
+    OTHER_MEMORY_SPEED: "The machine's memory changed speed between the runs, which may hide a "
+    "slowdown in {}.",
     OTHER_ALLOCATOR: "The runs got their memory on different terms in {}: in one of them, freed "
     "memory went back to the system.",
 }
