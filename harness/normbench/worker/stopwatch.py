@@ -36,8 +36,8 @@ BATCH_SECONDS = 0.0004
 BATCHES = 3
 SLOW_SECONDS = 0.02
 """A longer call warms the caches up for itself."""
-SETTLING_CALLS = 6
-"""The most calls that are made on new memory, until one of them has no page fault."""
+SETTLING_CALLS, SETTLING_SECONDS = 6, 0.3
+"""The most that is spent on calls on new memory, until one of them has no page fault."""
 ROUNDS_OVER_DRAWING = 3
 """Memory is drawn again once the rounds have taken this many times as long as drawing it did."""
 FAR_BEYOND_CACHE = 4
@@ -120,7 +120,7 @@ class Stopwatch:
         self.bound = [self._bind(stage) for stage in self.stages]
         for call in self.bound:
             self.each = min(self.each, self.device.timed(call)[0])
-        for _ in range(SETTLING_CALLS if self.each < 1 else 0):
+        for _ in range(min(SETTLING_CALLS, int(SETTLING_SECONDS / self.each))):
             faults = devices.page_faults()
             self.each = min(self.each, self.device.timed(self.bound[0])[0])
             if devices.page_faults() == faults:
