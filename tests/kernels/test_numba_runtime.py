@@ -50,6 +50,7 @@ def test_a_rows_bits_depend_on_neither_batch_nor_threads_nor_address(dtype):
 )
 def test_results_that_bypass_the_cache_are_tight(op, dtype, width, monkeypatch):
     monkeypatch.setattr(planner, "STREAMING_BYTES", 0)
+    monkeypatch.setattr(planner, "SHARED_STREAMING_BYTES", 0)
     shape = 1, 1, 203, width
     operands = {
         name: cast(RNG.normal(size=shape[-1:] if name in ("gamma", "beta") else shape), dtype)
@@ -69,6 +70,7 @@ def test_rows_in_strips_are_tight_and_keep_their_bits(
     op, dtype, parameters, rows, streaming_bytes, monkeypatch
 ):
     monkeypatch.setattr(planner, "STREAMING_BYTES", streaming_bytes)
+    monkeypatch.setattr(planner, "SHARED_STREAMING_BYTES", streaming_bytes)
     monkeypatch.setattr(planner, "ELEMENTS_PER_THREAD", 1)
     monkeypatch.setattr(planner, "STRIP_BYTES", 1024)
     width = 1301

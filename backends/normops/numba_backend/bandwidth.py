@@ -10,6 +10,7 @@ from normops import frameworks
 from normops.numba_backend import planner, team
 from normops.numba_backend.launcher import launcher
 from normops.ops import OPS, Array, Problem
+from normops.threads import MAX_THREADS
 
 
 def copies(source: Array, target: Array) -> list[Callable[[], object]]:
@@ -18,8 +19,8 @@ def copies(source: Array, target: Array) -> list[Callable[[], object]]:
     schedule = planner.schedule(problem)
     variant = replace(schedule.variant, direction="copy", in_strips=False)
     ways: list[Callable[[], object]] = []
-    for streaming in (False, True):
-        fields = schedule.fields | {"streaming": streaming}
+    for streaming_threads in (0, MAX_THREADS):
+        fields = schedule.fields | {"streaming_threads": streaming_threads}
         launch = launcher(replace(schedule, variant=variant, fields=fields), False)
         for threads in sorted({1, team.own(problem.rows)[0]}):
             ways.append(partial(launch, threads, 0, 0.0, source, None, None, None, target))

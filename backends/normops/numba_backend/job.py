@@ -65,7 +65,8 @@ JOB = np.dtype(
             "depth",  # Terms that a lane adds plainly before a compensated addition.
             "centred",
             "fused",
-            "streaming",  # Whether results bypass the cache.
+            "streaming_threads",  # The most threads with which results bypass the cache...
+            "streaming",  # ...and whether they do in this call.
             "sums",  # Where in a thread's scratch the sums over rows start.
             "sums_width",  # The width, rounded up to whole vectors.
             "compensated",  # Whether a share has more than RECENT_ROWS rows.

@@ -19,7 +19,9 @@ PREFETCHED_ROW_BYTES = 256 << 10
 WIDE_LOOKAHEAD = 64 * LINE
 ELEMENTS_PER_THREAD = 20_000
 STREAMING_BYTES = 12 << 20
-"""Calls that move more leave nothing useful in the cache, so their results bypass it."""
+"""Results of calls that move more bypass the cache, which saves reading their lines first."""
+SHARED_STREAMING_BYTES = 32 << 20
+"""Likewise forward on several threads, which write to the last-level cache faster than to RAM."""
 LEAD_BYTES = 8 << 10
 """How far ahead the lines of a result are fetched, where it does not bypass the cache."""
 WIDE_BYTES = 768 << 10
@@ -69,6 +71,7 @@ def schedule(problem: Problem) -> Schedule:
     strip = 8 * STRIP_BYTES // chosen.bits if in_strips else width
     whole_lines = row_bytes % VECTOR_BYTES == 0 or row_bytes >= 16 * LINE
     streaming = moved >= STREAMING_BYTES and whole_lines
+    always_streaming = backward or moved >= SHARED_STREAMING_BYTES
     arrays, scratch = _dense_arrays(problem), 0
     for (name, layout), outer, stride in zip(operands.items(), outers, strides, strict=True):
         arrays[name] |= {"outer": outer, "stride": stride, "step": layout.strides[-1]}
@@ -92,7 +95,7 @@ def schedule(problem: Problem) -> Schedule:
         "lead": _whole(min(LEAD_BYTES, moved // 16), row_bytes if streaming else 1),
         "centred": problem.op.centred,
         "fused": "d" in operands if backward else problem.op.fused,
-        "streaming": streaming,
+        "streaming_threads": (MAX_THREADS if always_streaming else 1) if streaming else 0,
         "sums": scratch,
         "sums_width": sums_width,
         "compensated": rows > RECENT_ROWS,

@@ -63,6 +63,7 @@ def entry(template: int, arguments: int, count: int) -> int:
     job = job_at(address)
     job.threads, job.parallel = _as_integer(peek(arguments)), _as_address(peek(arguments + WORD))
     job.eps = _as_float(peek(arguments + 2 * WORD))
+    job.streaming = job.threads <= job.streaming_threads
     for index in range(count - 3):
         argument = arguments + (3 + index) * WORD
         if peek(argument) != job.none:
