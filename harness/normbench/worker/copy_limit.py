@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import time
 import timeit
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,6 +17,9 @@ from normops.ops import OPS, Array, Op
 
 COPY = "(copy)"
 _WIDTH = 1024
+_CHOICE_LASTS = 30
+"""The fastest way changes with the machine's load. It is kept this many times as long as it took
+to find."""
 
 
 def copy_inputs(size: int) -> Inputs:
@@ -35,7 +39,8 @@ class CopyLimit(Wrapper):
     compile_seconds = 60.0
 
     def __init__(self) -> None:
-        self._fastest: dict[tuple[int, ...], int] = {}
+        self._fastest: dict[tuple[int, ...], tuple[int, float]] = {}
+        """For each shape, the way to copy it and the time until which that holds."""
 
     def bind(
         self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
@@ -52,8 +57,10 @@ class CopyLimit(Wrapper):
         if layout.device != "cpu":
             return ways[0]
         ways += copies(x, target)
-        if x.shape not in self._fastest:
+        start = time.monotonic()
+        if start >= self._fastest.get(x.shape, (0, start))[1]:
             number = max(1, min(200, (8 << 20) // x.nbytes))
             trials = [[min(timeit.repeat(w, number=number, repeat=2)) for w in ways] for _ in "123"]
-            self._fastest[x.shape] = int(np.min(trials, axis=0).argmin())
-        return ways[self._fastest[x.shape]]
+            until = start + _CHOICE_LASTS * (time.monotonic() - start)
+            self._fastest[x.shape] = int(np.min(trials, axis=0).argmin()), until
+        return ways[self._fastest[x.shape][0]]
