@@ -6,7 +6,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -84,9 +84,8 @@ class Host:
         self.specs = labelled(chosen) | {label: old.spec for label, old in job.earlier.items()}
         self._folder = tempfile.TemporaryDirectory(prefix="normbench-") if job.files else None
         places = {label: self._laid_out(label, spec) for label, spec in self.specs.items()}
-        self.crew = Crew(
-            places if job.files else {**places, **job.earlier}, settings.timeout, job.in_process
-        )
+        earlier = {label: replace(old, spec=places[label]) for label, old in job.earlier.items()}
+        self.crew = Crew({**places, **earlier}, settings.timeout, job.in_process)
         self._untimed = Terms(settings.threads[0] if settings.threads else usable_cores())
         self._reported: dict[str, dict[str, str]] = {}
         """The libraries that earlier measurements have told of."""

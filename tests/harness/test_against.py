@@ -85,6 +85,21 @@ def test_a_slowdown_in_an_installed_package_of_the_repository_fails(repository):
     assert (root.parent / "out/against.md").read_text() == done.stdout
 
 
+def test_on_a_cluster_the_old_kernel_gets_the_old_files(repository, monkeypatch):
+    """One module is sent along with the kernel, and the workers find the other on their path."""
+    distributed = pytest.importorskip("distributed")
+    imports = "import beside\nfrom mine import tuning"
+    files = ["beside.py", "src/mine/tuning.py"]
+    old = {"k.py": kernel("max(beside.PAUSE, tuning.PAUSE)", imports=imports)}
+    old |= {"src/mine/__init__.py": ""} | dict.fromkeys(files, "PAUSE = 0.002")
+    root = repository(old, dict.fromkeys(files, "PAUSE = 0.02"))
+    monkeypatch.setenv("PYTHONPATH", str(root / "src"))
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
+    with distributed.LocalCluster(n_workers=1, protocol="tcp://", **local) as cluster:
+        status, printed, done = gate(root, f"--cluster={cluster.scheduler_address}")
+    assert (status, "FAIL: 1 result slower by more than 50%" in printed) == (1, True), done
+
+
 @pytest.mark.parametrize(("before", "status"), [(RIGHT, 1), (ONE_PASS, 0)])
 def test_only_a_kind_that_became_wrong_fails(repository, before, status):
     root = repository({"k.py": kernel(variance=before)}, {"k.py": kernel(variance=ONE_PASS)})

@@ -47,7 +47,8 @@ def sources(path: Path) -> dict[str, bytes]:
         path,
         *(_files_of(root, path.relative_to(root).parts[0]) if root != path.parent else ()),
     ]
-    libraries = [entry for entry in sys.path if Path(entry).resolve() not in (root, path.parent)]
+    own = root, path.parent, Path.cwd()  # `python -m` puts the current folder on the path.
+    libraries = [entry for entry in sys.path if Path(entry).resolve() not in own]
     found: dict[str, bytes] = {}
     for file in files:  # The list grows.
         if (key := file.relative_to(root).as_posix()) not in found:
