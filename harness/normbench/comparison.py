@@ -25,7 +25,7 @@ ERROR_FACTOR = 2
 """An error counts as changed if it moves by this factor, and by one unit."""
 PASS, FAIL, UNDECIDED = 0, 1, 3
 """A gate's exit statuses."""
-OTHER_HARDWARE, OTHER_ALLOCATOR, OTHER_MEMORY_SPEED = "hardware", "allocator", "memory speed"
+OTHER_HARDWARE, OTHER_ALLOCATOR = "hardware", "allocator"
 _HARDWARE = ("cpu", "vectors", "cores")
 Key = tuple[object, ...]
 Record = TypeVar("Record", Row, Finding)
@@ -122,10 +122,7 @@ def compare(old: Run, new: Run) -> Comparison:
         for a, b in case:
             if shift := drift.shift((a, b), None if (a, b) == control else control):
                 name = control[1].backend if control else ""
-                obstacle = _obstacle(old, a, new, b)
-                if control and not obstacle and _helped_by_memory((a, b), control, shift):
-                    obstacle = OTHER_MEMORY_SPEED
-                found.changes.append(Change(a, b, shift, name, obstacle))
+                found.changes.append(Change(a, b, shift, name, _obstacle(old, a, new, b)))
             else:
                 found.only_new.append(b)
     before, after = facts.pooled(old.environment), facts.pooled(new.environment)
@@ -231,20 +228,6 @@ def _obstacle(old: Run, a: Row, new: Run, b: Row) -> str:
     if _hardware(old, a) != _hardware(new, b):
         return OTHER_HARDWARE
     return OTHER_ALLOCATOR if a.device == "cpu" and a.allocator != b.allocator else ""
-
-
-def _helped_by_memory(pair: Pair, control: Pair, shift: Shift) -> bool:
-    """Whether faster memory, which the control did not feel, may be hiding a slowdown.
-
-    That takes a backend that is nearer the copy limit than the control is, and a gain that the
-    copy shares.
-    """
-    (old, new), (before, after) = pair, control
-    if not (old.copy_us and new.copy_us and old.median_us and before.median_us and after.median_us):
-        return False
-    of_copy = (new.copy_us / old.copy_us) / (after.median_us / before.median_us)
-    shared = max(of_copy, shift.value) < 1 / SAME_WITHIN
-    return shared and old.median_us * SAME_WITHIN < before.median_us
 
 
 def _hardware(run: Run, row: Row) -> list[object]:

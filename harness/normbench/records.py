@@ -70,6 +70,8 @@ class Row:
     change: Positive | None = None
     change_low: Positive | None = None
     change_high: Positive | None = None
+    copy_share_low: Positive | None = None
+    copy_share_high: Positive | None = None
 
     @property
     def case(self) -> tuple[object, ...]:

@@ -1,7 +1,6 @@
 """`normbench compare`, and the reading of stored runs."""
 
 import json
-import math
 import re
 
 import pytest
@@ -95,34 +94,29 @@ def test_without_a_control_the_clock_and_the_copy_must_agree(pair, slowed):
 
 
 @pytest.mark.parametrize("factor", [1, 1.3])
-def test_drift_that_spares_the_copy_is_taken_out(pair, factor):
-    found = compared(pair(slowed={"mine": factor * 1.4, "torch": 1.4, "numpy": 1.4}, **EDITED))
-    assert found.gate(10) == (factor > 1)
-    assert verdicts(found, "torch") == ["control"] * 3
-
-
 @pytest.mark.parametrize(
-    ("slowed", "status"),
+    "drifted",
     [
-        ({"mine": 0.7}, 0),
-        ({"mine": 0.7, COPY: 0.7}, 3),
-        ({COPY: 1.4}, 0),
-        ({"numpy": 0.7, COPY: 0.7}, 0),  # It is further from the copy limit than the control.
+        {"torch": 1.4, "numpy": 1.4, "mine": 1.12},
+        {COPY: 1.4, "mine": 1.25},
+        {COPY: 0.7, "mine": 0.79},
     ],
 )
-def test_a_gain_that_faster_memory_may_have_caused_is_undecided(pair, slowed, status):
-    result = invoke("compare", *pair(slowed=slowed, **EDITED), "--fail-above", 10)
-    assert (result.exit_code, "memory changed speed" in words(result)) == (status, status == 3)
+def test_a_backend_drifts_as_the_control_or_the_copy_that_it_is_nearer(pair, drifted, factor):
+    """`mine` lies two thirds of the way from torch to the copy, and numpy beyond torch."""
+    slowed = drifted | {"mine": factor * drifted["mine"]}
+    found = compared(pair({"cases": workloads([LARGE])}, slowed=slowed, **EDITED))
+    assert [change.shift.value for change in found.judged] == pytest.approx([factor, 1], rel=0.03)
+    assert (found.gate(10), verdicts(found, "torch")) == (factor > 1, ["control"])
 
 
-def test_the_interval_is_that_of_the_two_speed_ups(pair):
-    change = compared(pair(slowed={"mine": 1.2}, **EDITED)).changes[0]
-    spreads = [math.log(row.speedup_high / row.speedup) for row in (change.old, change.new)]
-    assert change.shift.value == pytest.approx(change.old.speedup / change.new.speedup)
-    narrower_side = min(
-        change.shift.high / change.shift.value, change.shift.value / change.shift.low
-    )
-    assert math.log(narrower_side) == pytest.approx(math.hypot(*spreads))
+def test_the_interval_holds_the_true_change_19_times_in_20(tmp_path):
+    many = workloads([(8, rows, 768) for rows in range(400, 600)])
+    old = write_run(tmp_path / "old", many)
+    new = write_run(tmp_path / "new", many, slowed={"mine": 1.2}, seed=1, **EDITED)
+    shifts = [c.shift for c in compared([old, new]).changes if c.new.backend == "mine"]
+    assert sum(shift.low < 1.2 < shift.high for shift in shifts) >= 190
+    assert max(shift.high / shift.low for shift in shifts) < 1.1
 
 
 @pytest.mark.parametrize("difference", ["sources", "versions"])

@@ -9,7 +9,6 @@ from normbench.comparison import (
     FAIL,
     OTHER_ALLOCATOR,
     OTHER_HARDWARE,
-    OTHER_MEMORY_SPEED,
     UNDECIDED,
     VERDICTS,
     Change,
@@ -27,8 +26,6 @@ ALL_SHOWN = 60
 _MISSING_SHOWN = 12
 _OBSTACLES = {
     OTHER_HARDWARE: "The machines differ in {}. Code ranks differently on other hardware.",
-    OTHER_MEMORY_SPEED: "The machine's memory changed speed between the runs, which may hide a "
-    "slowdown in {}.",
     OTHER_ALLOCATOR: "The runs got their memory on different terms in {}: in one of them, freed "
     "memory went back to the system.",
 }
@@ -151,7 +148,7 @@ def _notes(found: Comparison, percent: float | None) -> Iterator[str]:
     elif changes:
         yield "Change: in time, less the machine's drift. Brackets hold the 95% interval."
     if controls := dict.fromkeys(c.control for c in found.changes if c.is_control):
-        yield f"The drift is that of {', '.join(controls)}, whose code is unchanged and not judged."
+        yield f"Drift is read from the copy limit and {', '.join(controls)}, which is unchanged."
     if len(found.changes) > ALL_SHOWN:
         yield f"Of {len(found.changes):,} results, only the slower and the faster are listed."
     for obstacle, own in grouped(changes, lambda change: change.obstacle).items():

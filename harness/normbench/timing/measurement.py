@@ -109,4 +109,5 @@ class Measurement:
             )
             row = replace(row, copy_low_us=copy.low * 1e6, copy_high_us=copy.high * 1e6)
             row = replace(row, copy_us=copy.value * 1e6, copy_share=share.value)
+            row = replace(row, copy_share_low=share.low, copy_share_high=share.high)
         return row

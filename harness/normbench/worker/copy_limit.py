@@ -17,7 +17,9 @@ from normops.ops import OPS, Array, Op
 
 COPY = "(copy)"
 _WIDTH = 1024
-_CHOICE_LASTS = 30
+_PASSES_TO_FILL_CACHE, _MOST_CACHED = 10, 64 << 20
+"""A copy that fits the last-level cache gains speed over several passes."""
+_CHOICE_LASTS = 10
 """The fastest way changes with the machine's load. It is kept this many times as long as it took
 to find."""
 
@@ -60,7 +62,10 @@ class CopyLimit(Wrapper):
         start = time.monotonic()
         if start >= self._fastest.get(x.shape, (0, start))[1]:
             number = max(1, min(200, (8 << 20) // x.nbytes))
-            trials = [[min(timeit.repeat(w, number=number, repeat=2)) for w in ways] for _ in "123"]
+            repeat = _PASSES_TO_FILL_CACHE if x.nbytes <= _MOST_CACHED else 2
+            trials = [
+                [min(timeit.repeat(w, number=number, repeat=repeat)) for w in ways] for _ in "12"
+            ]
             until = start + _CHOICE_LASTS * (time.monotonic() - start)
             self._fastest[x.shape] = int(np.min(trials, axis=0).argmin()), until
         return ways[self._fastest[x.shape][0]]
