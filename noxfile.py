@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
+
 import nox
 
 nox.needs_version = ">=2025.2.9"
@@ -11,6 +14,13 @@ nox.options.sessions = ["lint", "types", "tests", "cuda"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 TORCH = "torch==2.13.0"
+PORTABLE = [
+    "tests/numba_kernels/test_each_kernel.py",
+    "tests/functions",
+    "tests/api",
+    "tests/store",
+]
+"""The tests that show whether another Python or other libraries will do. They need no torch."""
 
 
 def install(session: nox.Session, *extras: str, groups: tuple[str, ...] = ()) -> None:
@@ -53,12 +63,12 @@ def surface(session: nox.Session) -> None:
 
 @nox.session
 def calibrate(session: nox.Session) -> None:
-    """Measure the timing method itself, and the regression gates."""
+    """Measure the timing method itself, and the regression gates. It takes --trials N."""
     install(session, "torch")
     try:
         session.run("python", "benchmarks/calibrate.py", *session.posargs)
     finally:  # A missed target must not hide the gates' figures.
-        session.run("python", "benchmarks/gate.py")
+        session.run("python", "benchmarks/gate.py", *session.posargs)
 
 
 @nox.session
@@ -84,12 +94,43 @@ def gpu(session: nox.Session) -> None:
     session.run("python", "benchmarks/gpu.py", *session.posargs)
 
 
+@nox.session(python=["3.11", "3.12", "3.13", "3.14"])
+def versions(session: nox.Session) -> None:
+    """Test each Python: the oldest with the oldest dependencies, the others with the newest."""
+    floors = [re.sub(r">=([\d.]+).*", r"==\1", each) for each in PROJECT["project"]["dependencies"]]
+    tools = nox.project.dependency_groups(PROJECT, "tests")
+    session.install("-e", ".", *tools, *(floors if session.python == "3.11" else ()))
+    session.run("pytest", *(session.posargs or ["--numprocesses=auto", *PORTABLE]))
+
+
+@nox.session
+def arm(session: nox.Session) -> None:
+    """Test the CPU kernels on 64-bit ARM. Needs qemu-aarch64 and micromamba."""
+    root = Path(session.create_tmp()).resolve()
+    python, packages = root / "python", root / "packages"
+    if not python.exists():
+        wanted = "--platform=linux-aarch64", "python=3.12", "sysroot_linux-aarch64=2.28"
+        session.run(
+            "micromamba", "create", "-qy", "-p", python, "-c", "conda-forge", *wanted, external=True
+        )
+    wheels = [f"--platform=manylinux{tag}_aarch64" for tag in ("2014", "_2_26", "_2_27", "_2_28")]
+    wheels += ["--python-version=3.12", "--only-binary=:all:", f"--target={packages}"]
+    session.install(*wheels, "--upgrade", *PROJECT["project"]["dependencies"], "pytest")
+    session.run(
+        *("qemu-aarch64", "-L", python / "aarch64-conda-linux-gnu/sysroot", python / "bin/python"),
+        *("-m", "pytest", *(session.posargs or PORTABLE[:1])),
+        env={"PYTHONPATH": f"backends:harness:{packages}"},
+        external=True,
+    )
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code."""
+    """Run ruff on all code, and hold the imports to their layers."""
     session.install(*nox.project.dependency_groups(PROJECT, "lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "backends:harness"})
 
 
 @nox.session

@@ -15,7 +15,8 @@ from pathlib import Path
 import twins
 
 from normbench import store
-from normbench.show.style import console, table
+from normbench.report.document import Table
+from normbench.report.terminal import show
 
 SHAPES = ["1x1x768", "1x128x768", "8x128x384", "8x512x768", "8x512x1536", "10x2048x2048"]
 NAMES = ["first", "second", "slower"]
@@ -45,7 +46,7 @@ def main():
                 rows[row.shape, row.backend.rpartition(":")[2]].append(row)
     planted = f"{twins.PLANTED:.0%} detected"
     headers = "shape", "median error", "worst error", "interval", "called different", planted
-    found = table(*headers, right=range(1, 6))
+    found = Table("", [*headers], [], range(1, 6))
     for shape in shapes:
         same, slower = (rows[shape, name] for name in NAMES[1:])
         errors = [abs(row.speedup - 1) for row in same]
@@ -54,10 +55,10 @@ def main():
         different = sum(not row.speedup_low <= 1 <= row.speedup_high for row in same)
         detected = sum(row.speedup_high < 1 for row in slower)
         figures = f"{median:.1%}", f"{worst:.1%}", f"±{interval:.1%}"
-        found.add_row(shape, *figures, f"{different}/{trials}", f"{detected}/{trials}")
+        found.rows.append([shape, *figures, f"{different}/{trials}", f"{detected}/{trials}"])
         missed |= median > MEDIAN_ERROR or worst > WORST_ERROR
         missed |= different / trials > CALLED_DIFFERENT or detected / trials < DETECTED
-    console().print(found)
+    show([found])
     return int(missed)
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from terms import reuse_freed_memory
 
 import normops
-from normbench.show.style import console, table
-from normbench.values import INPUTS, cast
+from normbench.cases.values import INPUTS, cast
+from normbench.report.document import Table, Text
+from normbench.report.terminal import show
 
 SHAPES = [(128, 768), (1024, 1000), (8192, 2048), (50_000, 48)]
 START = """
@@ -33,7 +34,7 @@ def least_seconds(calls):
 
 
 def hard_inputs(rng):
-    found = table("function", "dtype", "shape", *list(INPUTS)[1:], right=range(3, 7))
+    found = Table("", ["function", "dtype", "shape", *list(INPUTS)[1:]], [], range(3, 7))
     for name, function in [
         ("forward", normops.layer_norm),
         ("backward", normops.layer_norm_backward),
@@ -47,8 +48,10 @@ def hard_inputs(rng):
                 ordinary, *others = least_seconds(
                     [partial(function, *dy, x, eps=1e-5) for x in made]
                 )
-                found.add_row(name, dtype, str(shape), *(f"{t / ordinary:.2f}x" for t in others))
-    console().print("LayerNorm's time over that on normal input", found)
+                found.rows.append(
+                    [name, dtype, str(shape), *(f"{t / ordinary:.2f}x" for t in others)]
+                )
+    show([Text("LayerNorm's time over that on normal input", "strong"), found])
 
 
 def textbook(x, gamma, beta):
@@ -58,7 +61,7 @@ def textbook(x, gamma, beta):
 def numpy_backend(rng):
     dtypes = "float64", "float32", "float16"
     found, ours = (
-        table("shape", *dtypes, right=range(1, 4)),
+        Table("", ["shape", *dtypes], [], range(1, 4)),
         partial(normops.layer_norm, backend="numpy"),
     )
     for shape in [(350, 768), *SHAPES[1:]]:
@@ -67,12 +70,12 @@ def numpy_backend(rng):
             operands = [cast(rng.standard_normal(s), dtype) for s in (shape, shape[-1], shape[-1])]
             theirs, own = least_seconds([partial(f, *operands) for f in (textbook, ours)])
             gains.append(f"{theirs / own:.2f}x")
-        found.add_row(str(shape), *gains)
-    console().print("\nThe numpy backend's speed-up over the textbook expression", found)
+        found.rows.append([str(shape), *gains])
+    show([Text("The numpy backend's speed-up over the textbook expression", "strong"), found])
 
 
 def start_up():
-    found = table("import and first call", "empty cache", "later", right=range(1, 3))
+    found = Table("", ["import and first call", "empty cache", "later"], [], range(1, 3))
     for call in ("layer_norm(x)", "layer_norm_backward(x, x)"):
         with tempfile.TemporaryDirectory() as cache:
             command, variables = (
@@ -82,8 +85,8 @@ def start_up():
             seconds = [
                 float(subprocess.check_output(command, env=os.environ | variables)) for _ in "12"
             ]
-        found.add_row(call, *(f"{s:.2f} s" for s in seconds))
-    console().print("", found)
+        found.rows.append([call, *(f"{s:.2f} s" for s in seconds)])
+    show([found])
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from normbench.show.style import console, table
+from normbench.report.document import Table
+from normbench.report.terminal import show
 
 AGAINST_SHAPES = ("1x1x768", "1x128x768", "8x512x768", "8x512x1536")
 COMPARE_SHAPES = ("1x128x768", "8x512x768")
@@ -89,7 +90,7 @@ def main():
     parser.add_argument("--gate", choices=["against", "compare"], help="only this one")
     parser.add_argument("--keep", type=Path, help="a new folder to keep the runs in")
     given, missed = parser.parse_args(), False
-    found = table("gate", "code", *OUTCOMES.values(), "median", "longest", right=range(2, 7))
+    found = Table("", ["gate", "code", *OUTCOMES.values(), "median", "longest"], [], range(2, 7))
     with tempfile.TemporaryDirectory() as scratch:
         folder = given.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
@@ -100,9 +101,9 @@ def main():
                 counts = [str(outcomes.count(outcome)) for outcome in OUTCOMES.values()]
                 times = f"{statistics.median(seconds):.0f} s", f"{max(seconds):.0f} s"
                 code = f"{share:.0%} slower" if share else "unchanged"
-                found.add_row(gate.__name__, code, *counts, *times)
+                found.rows.append([gate.__name__, code, *counts, *times])
                 missed |= 20 * outcomes.count("fail" if share else "pass") < 19 * len(outcomes)
-    console().print(found)
+    show([found])
     return int(missed)
 
 

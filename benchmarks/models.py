@@ -94,7 +94,7 @@ def infer(model: Any, tokens: torch.Tensor) -> object:
         return model(tokens)
 
 
-def race(
+def benchmark(
     task: Callable[[Any, torch.Tensor], object],
     models: list[Any],
     tokens: torch.Tensor,
@@ -122,7 +122,7 @@ def timing(model: Any, tokens: torch.Tensor, seconds: float) -> Table:
         ("training, 512 tokens", backward, 512),
     ]
     for name, task, length in tasks:
-        before, after = race(task, models, tokens[:, :length], seconds)
+        before, after = benchmark(task, models, tokens[:, :length], seconds)
         low, ratio, high = statistics.quantiles(a / b for a, b in zip(after, before, strict=True))
         times = [f"{statistics.median(side) * 1e3:,.2f}" for side in (before, after)]
         table.add_row(name, *times, f"{ratio:.3f}", f"{low:.3f} to {high:.3f}")
@@ -140,7 +140,7 @@ def inside_layers(model: Any, tokens: torch.Tensor, seconds: float) -> Table:
             if isinstance(layer, torch.nn.LayerNorm):
                 layer.forward = partial(clocked, layer.forward, clock)
     for length in (1, 512):
-        race(infer, models, tokens[:, :length], seconds)
+        benchmark(infer, models, tokens[:, :length], seconds)
         before, after = (statistics.median(clock) * 1e6 for clock in clocks)
         table.add_row(f"tokens: {length}", f"{before:.0f}", f"{after:.0f}", f"{after / before:.2f}")
         for clock in clocks:

@@ -18,14 +18,15 @@ import timeit
 from pathlib import Path
 
 import normops
-from normbench import config, store
-from normbench.show.style import console, table
-from normbench.summary import grouped
-from normbench.worker.stage import Stage
-from normbench.workloads import Workload
-from normops import frameworks
-from normops.dtypes import DTYPES
-from normops.ops import OPS
+from normbench import store
+from normbench.cases.workloads import Workload
+from normbench.config import settings as config
+from normbench.records.summary import grouped
+from normbench.report.document import Table, Text
+from normbench.report.terminal import show
+from normbench.workers.buffers import Buffers
+from normops.arrays import DTYPES, frameworks
+from normops.operations import OPS
 
 KB, MB = 1e3, 1e6
 USUAL = 256, 8192
@@ -92,15 +93,17 @@ def summarise(rows):
     for column in ("direction", "op", "dtype", "threads", "name"):
         for value, group in sorted(grouped(ours, lambda r, c=column: getattr(r, c)).items()):
             groups[f"{value} {column}" if column == "threads" else value] = group
-    found = table("cases", "count", "speed-up", "lowest", "of copy, from 8 MB", right=range(1, 5))
+    found = Table(
+        "", ["cases", "count", "speed-up", "lowest", "of copy, from 8 MB"], [], range(1, 5)
+    )
     for name, group in groups.items():
         gains = [row.speedup for row in group]
         shares = [row.copy_share for row in group if is_large(row)]
         share = f"{statistics.geometric_mean(shares):.0%}" if shares else ""
         mean = statistics.geometric_mean(gains)
-        found.add_row(name, str(len(group)), f"{mean:.2f}x", f"{min(gains):.2f}x", share)
-    console().print(found)
-    misses = table("case", "shape", "gain", "copy", "in cache", right=range(2, 5))
+        found.rows.append([name, str(len(group)), f"{mean:.2f}x", f"{min(gains):.2f}x", share])
+    show([found])
+    misses = Table("", ["case", "shape", "gain", "copy", "in cache"], [], range(2, 5))
     for row in sorted(ours, key=lambda row: (row.name, row.speedup)):
         behind = row.speedup < 1.2 and rival[row.case].copy_share < 0.8
         goal = 0.9 if row.direction == "forward" else 0.8
@@ -108,8 +111,8 @@ def summarise(rows):
             way, dtype = row.direction[0], row.dtype.replace("loat", "")
             case = f"{row.name}: {row.op} {way} {dtype} {row.threads}t"
             figures = f"{row.speedup:.2f}x", f"{row.copy_share:.0%}", share_in_cache(row)
-            misses.add_row(case, row.shape.removeprefix("1x"), *figures)
-    console().print("\nUnder 1.2x, or from 8 MB under the goal for the copy limit", misses)
+            misses.rows.append([case, row.shape.removeprefix("1x"), *figures])
+    show([Text("Under 1.2x, or from 8 MB under the goal for the copy limit", "strong"), misses])
 
 
 def share_in_cache(row):
@@ -122,7 +125,7 @@ def share_in_cache(row):
     few = max(few, 64 if row.input == "padded" else 16 if row.layout == "transposed" else 1)
     (call,) = Workload(1, "cpu", "warm", **key, shape=(1, few, width), eps=row.eps).calls(0, None)
     normops.set_num_threads(1)
-    run = Stage([call], frameworks.get("numpy"), "cpu").bind(normops.registry.get("numba"))
+    run = Buffers([call], frameworks.get("numpy"), "cpu").bind(normops.registry.get("numba"))
     seconds = statistics.median(timeit.repeat(run, number=20, repeat=200)) / 20
     return f"{row.copy_us / (1e6 * seconds * rows / few / row.threads):.0%}"
 

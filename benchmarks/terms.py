@@ -3,7 +3,7 @@
 import os
 import sys
 
-from normbench.worker import allocator
+from normbench.workers import allocator
 
 
 def reuse_freed_memory():

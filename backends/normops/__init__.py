@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from normops import lazy, pool, registry
+from normops import pool, registry
+from normops.adapters.functions import backend
 from normops.errors import UnavailableError, UnknownBackendError, UnsupportedError
-from normops.function_backend import backend
 from normops.functional import (
     add_layer_norm,
     add_rms_norm,
@@ -15,7 +15,8 @@ from normops.functional import (
 )
 from normops.interface import Backend, Wrapper
 from normops.registry import register
-from normops.threads import get_num_threads, set_num_threads
+from normops.runtime import import_module as _import_module
+from normops.runtime.threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
     from normops import nn as nn
@@ -43,5 +44,5 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "nn":  # It imports torch.
-        return lazy.import_module("normops.nn")
+        return _import_module("normops.nn")
     raise AttributeError(f"module 'normops' has no attribute {name!r}")

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from sys import modules
 from typing import Any
 
-from normops.dispatch import run
-from normops.interface import Backend
-from normops.ops import OPS
+from numpy import ndarray
+
+from normops import registry
+from normops.arrays import Array
+from normops.dispatch import DIRECT, plans
+from normops.interface import Backend, Wrapper
+from normops.operations import OPS, Op
+from normops.runtime import import_module
 
 _LAYER_NORM, _RMS_NORM = OPS["layer_norm", "forward"], OPS["rms_norm", "forward"]
 _ADD_LAYER_NORM, _ADD_RMS_NORM = OPS["add_layer_norm", "forward"], OPS["add_rms_norm", "forward"]
@@ -22,6 +30,8 @@ def layer_norm(
     eps: float = 1e-8,
     *,
     ndims: int = 1,
+    axis: int | None = None,
+    offset: float = 0.0,
     out: Any = None,
     backend: str | Backend | None = None,
 ) -> Any:
@@ -34,10 +44,13 @@ def layer_norm(
         beta: The shift, likewise. By default 0.
         eps: Added to the variance. PyTorch's default is 1e-5, not 1e-8.
         ndims: How many trailing axes are normalised.
+        axis: Normalise this one axis instead. The result then has the memory order of `x`.
+        offset: The scale is `offset + gamma`, added in float32 or better. Without gamma it is 1.
         out: An array like `x` to write the result to. It must not overlap an input.
         backend: A registered name. By default the fastest kernel for the device.
     """
-    return run(_LAYER_NORM, x, None, gamma, beta, eps, ndims, out, backend)
+    operands = {"x": x, "gamma": gamma, "beta": beta}
+    return _runner(x)(_LAYER_NORM, operands, eps, (ndims, axis, offset), out, backend, DIRECT)
 
 
 def rms_norm(
@@ -46,11 +59,14 @@ def rms_norm(
     eps: float = 1e-8,
     *,
     ndims: int = 1,
+    axis: int | None = None,
+    offset: float = 0.0,
     out: Any = None,
     backend: str | Backend | None = None,
 ) -> Any:
     """Return `gamma * x / sqrt(mean(x**2) + eps)`. The arguments are those of `layer_norm`."""
-    return run(_RMS_NORM, x, None, gamma, None, eps, ndims, out, backend)
+    operands = {"x": x, "gamma": gamma}
+    return _runner(x)(_RMS_NORM, operands, eps, (ndims, axis, offset), out, backend, DIRECT)
 
 
 def add_layer_norm(
@@ -61,14 +77,18 @@ def add_layer_norm(
     eps: float = 1e-8,
     *,
     ndims: int = 1,
+    axis: int | None = None,
+    offset: float = 0.0,
     out: Any = None,
     backend: str | Backend | None = None,
 ) -> Any:
     """Return `(layer_norm(x + residual), x + residual)`, with the bits of the two steps apart.
 
-    `residual` has the shape and dtype of `x`. `out` takes the first result.
+    `residual` has the shape and dtype of `x`, or is float32 beside a 16-bit `x`. The sum has the
+    residual's dtype, and the first result that of `x`. `out` takes the first result.
     """
-    return run(_ADD_LAYER_NORM, x, residual, gamma, beta, eps, ndims, out, backend)
+    operands = {"x": x, "residual": residual, "gamma": gamma, "beta": beta}
+    return _runner(x)(_ADD_LAYER_NORM, operands, eps, (ndims, axis, offset), out, backend, DIRECT)
 
 
 def add_rms_norm(
@@ -78,11 +98,14 @@ def add_rms_norm(
     eps: float = 1e-8,
     *,
     ndims: int = 1,
+    axis: int | None = None,
+    offset: float = 0.0,
     out: Any = None,
     backend: str | Backend | None = None,
 ) -> Any:
     """Return `(rms_norm(x + residual), x + residual)`, as `add_layer_norm` does."""
-    return run(_ADD_RMS_NORM, x, residual, gamma, None, eps, ndims, out, backend)
+    operands = {"x": x, "residual": residual, "gamma": gamma}
+    return _runner(x)(_ADD_RMS_NORM, operands, eps, (ndims, axis, offset), out, backend, DIRECT)
 
 
 def layer_norm_backward(
@@ -93,6 +116,8 @@ def layer_norm_backward(
     *,
     dresidual: Any = None,
     ndims: int = 1,
+    axis: int | None = None,
+    offset: float = 0.0,
     out: Any = None,
     backend: str | Backend | None = None,
 ) -> Any:
@@ -100,10 +125,11 @@ def layer_norm_backward(
 
     dgamma and dbeta have gamma's shape and dtype; without gamma, x's dtype. After
     `add_layer_norm`, pass the sum as `x` and the sum's own gradient as `dresidual`, which
-    is added to dx. `out` takes dx.
+    is added to dx. A float32 sum may come with a 16-bit `dy`. dx has x's dtype, and `out` takes it.
     """
     op = _LAYER_NORM_BACKWARD[dresidual is not None]
-    return run(op, x, dy, gamma, dresidual, eps, ndims, out, backend)
+    operands = {"dy": dy, "x": x, "gamma": gamma, "dresidual": dresidual}
+    return _runner(x)(op, operands, eps, (ndims, axis, offset), out, backend, DIRECT)
 
 
 def rms_norm_backward(
@@ -114,9 +140,48 @@ def rms_norm_backward(
     *,
     dresidual: Any = None,
     ndims: int = 1,
+    axis: int | None = None,
+    offset: float = 0.0,
     out: Any = None,
     backend: str | Backend | None = None,
 ) -> Any:
     """Return `(dx, dgamma)` for `rms_norm`, as `layer_norm_backward` does."""
     op = _RMS_NORM_BACKWARD[dresidual is not None]
-    return run(op, x, dy, gamma, dresidual, eps, ndims, out, backend)
+    operands = {"dy": dy, "x": x, "gamma": gamma, "dresidual": dresidual}
+    return _runner(x)(op, operands, eps, (ndims, axis, offset), out, backend, DIRECT)
+
+
+def _runner(x: Any) -> Callable[..., Any]:
+    """`dispatch.run`, or its counterpart for tensors and for code that torch is compiling."""
+    if (compiler := modules.get("torch.compiler")) is None:
+        return plans.quickest
+    try:
+        compiling = compiler.is_dynamo_compiling()
+        on_tensors = type(x) is not ndarray and isinstance(x, modules["torch"].Tensor)
+    except (AttributeError, KeyError):  # Another thread is still importing torch.
+        return plans.quickest
+    if compiling:
+        from normops.pytorch.calls import traced  # Dynamo can trace a plain import.
+
+        return traced
+    return _on_tensors() if on_tensors else plans.quickest
+
+
+@cache
+def _on_tensors() -> Any:
+    return import_module("normops.pytorch.calls").run  # It imports torch.
+
+
+def bind(
+    backend: Backend, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
+) -> Callable[[], Any]:
+    """The call that a benchmark times: a wrapped kernel itself, or else the public function."""
+    if isinstance(backend, Wrapper):
+        return backend.bind(op, operands, eps, out)
+    arguments = [operands.get(name) for name in op.inputs if name != "dresidual"]
+    keywords = {option.name: op.form.get(option.name) for option in op.keywords}
+    keywords |= {"out": out, "dresidual": operands.get("dresidual")}
+    if backend.name != registry.DEFAULTS.get(backend.devices[0]):
+        keywords["backend"] = backend
+    given = {name: value for name, value in keywords.items() if value is not None}
+    return partial(globals()[op.function], *arguments, eps, **given)

@@ -7,10 +7,10 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from normops import lazy
+from normops.adapters.functions import backend
 from normops.errors import UnavailableError, UnknownBackendError
-from normops.function_backend import backend
 from normops.interface import Backend
+from normops.runtime import postpone_forks
 
 Source: TypeAlias = Backend | type[Backend] | Callable[..., Any] | str
 
@@ -35,6 +35,11 @@ def names() -> list[str]:
     return list(_sources)
 
 
+def registered(name: str) -> Source | None:
+    """What `register` was given for `name` in this process, without loading it."""
+    return _sources.get(name)
+
+
 def get(name: str) -> Backend:
     """The backend registered as `name`."""
     if name not in _loaded:
@@ -53,7 +58,7 @@ def get(name: str) -> Backend:
 
 def as_backend(source: Source) -> Backend:
     """The backend that `source` stands for."""
-    with lazy.postpone_forks():  # Not signals too: someone else's import may never end.
+    with postpone_forks():  # Not signals too: someone else's import may never end.
         found = pkgutil.resolve_name(source) if isinstance(source, str) else source
     if isinstance(found, type) and issubclass(found, Backend):
         return found()
@@ -65,7 +70,7 @@ def as_backend(source: Source) -> Backend:
 
 
 @functools.cache
-@lazy.postpone_forks()
+@postpone_forks()
 def _discover() -> None:
     from importlib.metadata import entry_points  # Slow, and most programs never need it.
 
@@ -73,10 +78,10 @@ def _discover() -> None:
         _sources.setdefault(entry.name, entry.value)
 
 
-register("numpy", "normops.numpy_backend:NumpyBackend")
-register("numba", "normops.numba_backend:NumbaBackend")
-register("torch", "normops.torch_backend:TorchBackend")
-register("cupy", "normops.cupy_backend:CupyBackend")
+register("numpy", "normops.kernels.numpy.backend:NumpyBackend")
+register("numba", "normops.kernels.numba.backend:NumbaBackend")
+register("torch", "normops.peers.torch_eager:TorchBackend")
+register("cupy", "normops.kernels.cuda.backend:CupyBackend")
 register("torch-compile", "normops.peers.torch_compile:TorchCompileBackend")
 register("onnxruntime", "normops.peers.onnx_runtime:OnnxRuntimeBackend")
 register("jax", "normops.peers.jax_xla:JaxBackend")

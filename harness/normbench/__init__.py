@@ -1,3 +1,7 @@
-"""Cross-validates and benchmarks normalization kernels. See `normbench --help`."""
+"""Cross-validates and benchmarks normalization kernels. The command line is `normbench --help`."""
 
-__version__ = "0.1.0"
+from normbench.api import check, load, run
+from normbench.errors import UsageError
+from normbench.version import __version__
+
+__all__ = ["UsageError", "__version__", "check", "load", "run"]

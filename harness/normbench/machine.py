@@ -9,12 +9,33 @@ import os
 import platform
 import subprocess
 from pathlib import Path
-from typing import Any
 
 import psutil
+from pydantic import BaseModel
 
-from normops import disk_cache
-from normops.threads import usable_cores
+from normops.runtime import disk_cache
+from normops.runtime.threads import usable_cores
+
+
+class Gpu(BaseModel):
+    name: str = ""
+    memory_bytes: int = 0
+    cache_bytes: int = 0
+    cuda: str | None = None
+    driver: str = ""
+
+
+class Machine(BaseModel):
+    cpu: str = ""
+    vectors: str = ""
+    cores: int = 0
+    cache_bytes: int = 0
+    memory_gb: int = 0
+    system: str = ""
+    libc: str = ""
+    huge_pages: str = ""
+    python: str = ""
+    gpu: Gpu = Gpu()
 
 
 def host_name() -> str:
@@ -32,24 +53,24 @@ def free_bytes() -> int:
 
 
 @functools.cache
-def record() -> dict[str, Any]:
+def record() -> Machine:
     import cpuinfo
 
     # Asking takes over a second, and the answer holds until the next boot.
     key = "cpuinfo", platform.node(), round(psutil.boot_time())
     cpu = json.loads(disk_cache.cached(key, lambda: cpuinfo.get_cpu_info_json().encode()))
     caches = [cpu.get(f"l{level}_cache_size") for level in (2, 3)]
-    return {
-        "cpu": cpu.get("brand_raw") or platform.machine(),
-        "vectors": next((f for f in ("avx512f", "avx2", "asimd") if f in cpu.get("flags", ())), ""),
-        "cores": usable_cores(),
-        "cache_bytes": max([32 << 20, *(size for size in caches if isinstance(size, int))]),
-        "memory_gb": round(psutil.virtual_memory().total / 1e9),
-        "system": f"{platform.system()} {platform.machine()}",
-        "libc": " ".join(platform.libc_ver()).strip() or "not glibc",
-        "huge_pages": _huge_pages(),
-        "python": platform.python_version(),
-    }
+    return Machine(
+        cpu=cpu.get("brand_raw") or platform.machine(),
+        vectors=next((f for f in ("avx512f", "avx2", "asimd") if f in cpu.get("flags", ())), ""),
+        cores=usable_cores(),
+        cache_bytes=max([32 << 20, *(size for size in caches if isinstance(size, int))]),
+        memory_gb=round(psutil.virtual_memory().total / 1e9),
+        system=f"{platform.system()} {platform.machine()}",
+        libc=" ".join(platform.libc_ver()).strip() or "not glibc",
+        huge_pages=_huge_pages(),
+        python=platform.python_version(),
+    )
 
 
 def _huge_pages() -> str:

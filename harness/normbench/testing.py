@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 
-from normbench import corpus
-from normbench.checking import Examiner, Syllabus, headlines
+from normbench.api import planning
+from normbench.api.arguments import as_options, own_name
+from normbench.cases import corpus
+from normbench.checking.checker import Checker, CheckPlan
 from normbench.checking.coverage import Named
-from normbench.config import validated
-from normbench.records import INCOMPLETE, Checks
-from normbench.show.failures import failure_parts
-from normbench.show.verdicts import verdict_text
-from normbench.worker.messages import Failure
-from normbench.worker.process import Worker
+from normbench.config.settings import Axes, validated
+from normbench.records.results import INCOMPLETE, Checks
+from normbench.report.document import Text
+from normbench.report.failures import failures as explained
+from normbench.report.verdicts import verdict_text
+from normbench.workers.messages import Failure
+from normbench.workers.process import Worker
 from normops.registry import Source
 
 __all__ = ["assert_correct"]
@@ -45,45 +47,28 @@ def assert_correct(
         tight: Require the grade `tight` on every kind.
     """
     __tracebackhide__ = True
-    axes = {
-        "ops": ops,
-        "directions": directions,
-        "dtypes": dtypes,
-        "devices": devices,
-        "kinds": kinds,
-    }
-    given = {name: [v] if isinstance(v, str) else list(v) for name, v in axes.items() if v}
-    asked, worker = (
-        validated(given | {"eps": eps, "seed": seed}, "assert_correct"),
-        Worker(backend, None),
-    )
+    axes = dict(ops=ops, directions=directions, dtypes=dtypes, devices=devices, kinds=kinds)  # noqa: C408
+    given, _ = as_options((), {name: value for name, value in axes.items() if value})
+    asked = validated(given | {"eps": eps, "seed": seed}, "assert_correct")
+    worker = Worker(backend, None)
     try:
         found = worker.describe()
     except Failure as failure:
         raise AssertionError(f"the backend does not load: {failure.detail}") from failure
-    subjects = itertools.product(
-        asked.devices or found.devices,
-        asked.ops or found.ops,
-        [
-            d
-            for d in ("forward", "backward")
-            if {d, "both"} & {*(asked.directions or found.directions)}
-        ],
-        asked.dtypes or found.dtypes,
-    )
-    name = backend if isinstance(backend, str) else getattr(backend, "name", None)
-    name = name or getattr(backend, "__name__", "backend")
-    name = str(name)
+    declared = {name: tuple(getattr(found, name)) for name in axes if name != "kinds"}
+    subjects = planning.subjects([asked.over(Axes.model_construct(**declared))])  # type: ignore[arg-type]
+    name = backend if isinstance(backend, str) else own_name(backend)
     kinds_chosen, named = corpus.select(asked.kinds), Named.among(given, [name])
-    syllabus = Syllabus(list(subjects), kinds_chosen, eps, seed, strict, named=named)
+    plan = CheckPlan(subjects, kinds_chosen, eps, seed, strict, named=named)
     described = {name: replace(found, tight=tight or found.tight)}
     with warnings.catch_warnings(action="ignore"):  # NaN is a result here, even under -W error.
-        checks = Examiner({name: worker}, described, syllabus, reproduce=False).run()
+        checks = Checker({name: worker}, described, plan, reproduce=False).run()
     findings = checks.findings
     if failures := [finding for finding in findings if finding.fails]:
         lines = [f"{name} {verdict_text(failures)}"]
-        for heading, parts in (failure_parts(f, failures) for f in headlines(failures)):
-            lines += [heading, *(f"  {label}: {text}" for label, text in parts.items())]
+        for group in explained(failures):
+            parts = (part for part in group.blocks if isinstance(part, Text))
+            lines += [group.title, *(f"{part.label.rstrip()} {part.text}" for part in parts)]
         raise AssertionError("\n".join(lines)) from next(iter(worker.errors.values()), None)
     if not findings:
         reason = next(filter(None, found.devices.values()), "none applies")

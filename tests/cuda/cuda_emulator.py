@@ -10,15 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from normops import cupy_backend
-from normops.cupy_backend import calls
-from normops.cupy_backend.planner import Limits
-from normops.dtypes import DTYPES
-from normops.frameworks.numpy_arrays import NumpyArrays
-from normops.interface import Backend
-from normops.ops import Problem
+from normops.arrays import DTYPES
+from normops.arrays.numpy_arrays import NumpyArrays
+from normops.interface import Backend, Problem
+from normops.kernels.cuda import calls
+from normops.kernels.cuda.job import INPUTS
+from normops.kernels.cuda.planner import Limits
 
-KERNELS = Path(cupy_backend.__file__).with_name("kernels")
+KERNELS = Path(calls.__file__).with_name("source")
 SUPPORT = Path(__file__).with_name("emulator")
 SMALL_GPU = Limits(multiprocessors=2, shared_bytes=227 << 10)
 """So few multiprocessors that small inputs give each block many rounds."""
@@ -96,6 +95,7 @@ class Emulated(Backend):
     """
 
     name = "emulated"
+    options = ("axis", "offset", "residual")
     writes_out = True
 
     def __init__(self, library, seed=0, limits=SMALL_GPU):
@@ -121,7 +121,7 @@ class Emulated(Backend):
             jobs = pack(addresses, scratch.ctypes.data, eps)
             pairs = zip(schedule.launches, jobs, strict=True)
             read = sum(self.launch(launch, job, regions) for launch, job in pairs)
-            names = [name for name in problem.op.slots if name in problem.layouts]
+            names = [name for name in INPUTS[problem.op.direction] if name in problem.layouts]
             self.passes = {name: read[i] / arrays[i].nbytes for i, name in enumerate(names)}
             if not all(each.all() for each in written[:-1]):
                 raise KernelFault("part of a result is never written")

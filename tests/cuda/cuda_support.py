@@ -3,26 +3,37 @@
 import functools
 import itertools
 
-from normbench import grading
-from normbench.corpus.kinds import Maker
-from normbench.inputs import dense_steps
-from normops import dispatch, frameworks
-from normops.cupy_backend import planner
-from normops.dtypes import DTYPES, accumulator
-from normops.ops import OPS, PARAMETERS, Layout, Problem
+from normbench.cases.corpus.kinds import CaseMaker
+from normbench.cases.inputs import dense_steps, for_kernel
+from normbench.oracle import grading
+from normops import dispatch
+from normops.arrays import DTYPES, Layout, accumulator, frameworks
+from normops.interface import Problem
+from normops.kernels.cuda import planner
+from normops.operations import DIRECTIONS, OPS, PARAMETERS, find, unpack
 
 H100 = planner.Limits(multiprocessors=132, shared_bytes=227 << 10)
+FORMS = [
+    ("layer_norm:offset=1", "float32"),
+    ("rms_norm:offset=1", "bfloat16"),
+    ("add_layer_norm:residual=float32", "float16"),
+    ("add_rms_norm:offset=1,residual=float32", "bfloat16"),
+    ("layer_norm:axis=1", "float64"),
+    ("add_layer_norm:axis=1,offset=1,residual=float32", "bfloat16"),
+]
 
 
 def label(op):
-    return f"{op.name}-{op.direction}"
+    return f"{op.label}-{op.direction}"
 
 
 def problem(op, shape, dtype, parameter_dtype=None):
     """A call on contiguous operands."""
     layouts = {}
     for name in op.inputs:
-        own, kind = (shape[-1:], parameter_dtype or dtype) if name in PARAMETERS else (shape, dtype)
+        own, kind = for_kernel(op, shape), op.dtype_of(name, dtype)
+        if name in PARAMETERS:
+            own, kind = shape[-1:], parameter_dtype or dtype
         strides = tuple(step * DTYPES[kind].itemsize for step in dense_steps(own))
         layouts[name] = Layout(own, strides, kind, "cuda:0")
     return Problem(op, frameworks.get("numpy"), layouts)
@@ -30,29 +41,29 @@ def problem(op, shape, dtype, parameter_dtype=None):
 
 @functools.cache
 def variants():
-    """Every variant that the planner can choose, with the widest call found that uses it."""
+    """Every plain variant and those of `FORMS`, with the widest call found that uses each."""
     pairs = {(a, b if a == b else accumulator(a, b)) for a in DTYPES for b in DTYPES}
     widths = [7, *(size << power for power in range(2, 16) for size in (2, 3)), 70_001]
     found = {}
-    for op, pair, width in itertools.product(OPS.values(), sorted(pairs), sorted(widths)):
-        for launch in planner.schedule(problem(op, (1, width), *pair), H100, True).launches:
+    calls = [*itertools.product(OPS.values(), sorted(pairs))]
+    calls += [(find(op, way), (dtype, dtype)) for op, dtype in FORMS for way in DIRECTIONS]
+    for (op, pair), width in itertools.product(calls, sorted(widths)):
+        for launch in planner.schedule(problem(op, (1, 4, width), *pair), H100, True).launches:
             found[launch.variant] = op, width
     return found
 
 
 def maker(op, dtype, seed=0):
-    return Maker("cuda", op, dtype, 1e-5, seed, "cpu")
+    return CaseMaker("cuda", op, dtype, 1e-5, seed, "cpu")
 
 
 def run(backend, inputs):
-    arrays, op = inputs.arrays, inputs.op
-    return dispatch.unpack(
-        dispatch.run(op, *map(arrays.get, op.slots), inputs.eps, 1, None, backend)
-    )
+    op = inputs.op
+    return unpack(dispatch.run(op, inputs.for_kernel.arrays, inputs.eps, op.values, None, backend))
 
 
 def verdict(backend, inputs):
-    return grading.judge(inputs.op, inputs.arrays, inputs.eps, run(backend, inputs))
+    return grading.judge(inputs.op, inputs.for_kernel.arrays, inputs.eps, run(backend, inputs))
 
 
 def assert_tight(backend, inputs, context=""):

@@ -4,23 +4,33 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cuda_emulator import Emulated
-from cuda_support import assert_tight, label, maker, variants, verdict
+from cuda_support import FORMS, assert_tight, label, maker, variants, verdict
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from normbench import corpus, oracle, values
-from normbench.inputs import Inputs, Placed
-from normops.dtypes import DTYPES
-from normops.ops import OPS, PARAMETERS
+from normbench.cases import corpus, values
+from normbench.cases.inputs import Inputs, Placed
+from normbench.oracle import formulas as oracle
+from normops.arrays import DTYPES
+from normops.operations import DIRECTIONS, OPS, PARAMETERS, find
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("op", OPS.values(), ids=label)
 def test_corpus(emulated, op, dtype):
-    for kind in corpus.select(()):
+    for kind in (kind for kind in corpus.select(()) if not kind.form):
         for case in corpus.cases(kind, op, dtype, 1e-5, 0, "cpu"):
             for step in case.steps:
                 assert_tight(emulated, step, f"{kind.name}, {case}")
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(("op", "dtype"), FORMS)
+def test_corpus_in_a_form(emulated, op, dtype, direction):
+    op = find(op, direction)
+    for kind in (kind for kind in corpus.select(()) if set(kind.form) <= set(op.form)):
+        for case in corpus.cases(kind, op, dtype, 1e-5, 0, "cpu"):
+            assert_tight(emulated, case.steps[0], f"{kind.name}, {case}")
 
 
 @pytest.mark.parametrize("variant", variants(), ids=str)
@@ -32,7 +42,7 @@ def test_every_variant_on_ordinary_and_hard_rows(emulated, variant):
         name: Placed.of(values.cast(make.normal(width), variant.parameter_dtype))
         for name in PARAMETERS
     }
-    assert_tight(emulated, make.step(x, **parameters))
+    assert_tight(emulated, make.step(x[None], **parameters))
     assert variant in emulated.launched
 
 

@@ -7,12 +7,12 @@ import pytest
 from cuda_support import variants
 
 from normops import UnavailableError
-from normops.cupy_backend.job import Variant
+from normops.kernels.cuda.job import Variant
 
 cupy = pytest.importorskip("cupy")
-compiler = pytest.importorskip("normops.cupy_backend.compiler")
+compiler = pytest.importorskip("normops.kernels.cuda.compiler")
 
-SMALL = Variant("forward", "bfloat16", "bfloat16", 1024, 4)
+SMALL = Variant("forward", *["bfloat16"] * 3, 1024, 4)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
@@ -27,7 +27,7 @@ def test_every_variant_stays_in_registers(nvrtc_builds, variant, architecture):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_turing_has_its_own_conversions(dtype):
-    image, _ = compiler.build(Variant("forward", dtype, dtype, 1024, 4), "sm_75")
+    image, _ = compiler.build(Variant("forward", dtype, dtype, dtype, 1024, 4), "sm_75")
     assert image.startswith(b"\x7fELF")
 
 
@@ -69,7 +69,7 @@ def test_an_image_is_compiled_once(tmp_path, monkeypatch):
 
 def test_a_failure_shows_the_compiler_log():
     with pytest.raises(RuntimeError, match=r'"float8" is undefined'):
-        compiler.build(Variant("forward", "float8", "float32", 512), "sm_90")
+        compiler.build(Variant("forward", "float8", "float32", "float32", 512), "sm_90")
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_failure_shows_the_compiler_log():
     [("WIDEN", "float", "double", "cvt.f64.f32"), ("NARROW", "double", "float", "cvt.rn.f32.f64")],
 )
 def test_conversions_keep_subnormals_under_cupys_options(name, x, y, instruction):
-    from normops.frameworks import cupy_arrays
+    from normops.arrays import cupy_arrays
 
     nvrtc, operation = cupy.cuda.nvrtc, getattr(cupy_arrays, name).operation
     source = f"__global__ void f(const {x} x, {y}* to) {{ {y}& y = *to; {operation}; }}"

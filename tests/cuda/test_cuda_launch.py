@@ -15,15 +15,16 @@ from cuda_emulator import Memory
 from cuda_support import label, maker
 
 import normops
-from normbench import grading
-from normops import dispatch, frameworks, registry
-from normops.cupy_backend import CupyBackend
-from normops.cupy_backend.job import JOB_BYTES
-from normops.ops import OPS, Layout
+from normbench.oracle import grading
+from normops import dispatch, registry
+from normops.arrays import Layout, frameworks
+from normops.kernels.cuda.backend import CupyBackend
+from normops.kernels.cuda.job import JOB_BYTES
+from normops.operations import OPS, unpack
 
 cupy = pytest.importorskip("cupy")
-compiler = pytest.importorskip("normops.cupy_backend.compiler")
-device = pytest.importorskip("normops.cupy_backend.device")
+compiler = pytest.importorskip("normops.kernels.cuda.compiler")
+device = pytest.importorskip("normops.kernels.cuda.device")
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
 
 
@@ -135,7 +136,7 @@ def machine(emulated, monkeypatch):
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda i: SimpleNamespace(ptr=100 + i))
     monkeypatch.setattr(compiler, "image", lambda variant, architecture: variant)
     monkeypatch.setattr(device, "get", device.get.__wrapped__)
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(dispatch.plans, "_plans", {})
     with cupy.cuda.using_allocator(made.allocate):
         yield made
 
@@ -145,7 +146,7 @@ def machine(emulated, monkeypatch):
 def test_a_call_runs_on_the_arrays_device_and_its_current_stream(machine, op, dtype):
     given = maker(op, dtype).ordinary(2, 5, 64)
     operands = {name: machine.upload(array, 1) for name, array in given.items()}
-    results = dispatch.unpack(getattr(normops, op.function)(**operands, eps=1e-5))
+    results = unpack(getattr(normops, op.function)(**operands, eps=1e-5))
     assert {(type(result), result.data.device_id) for result in results} == {(cupy.ndarray, 1)}
     assert grading.judge(op, given, 1e-5, [on_host(r) for r in results]).grade == "tight"
     assert {entry[1:] for entry in machine.log} == {(1, 101)}

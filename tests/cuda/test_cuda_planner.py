@@ -3,9 +3,9 @@
 import pytest
 from cuda_support import H100, label, problem, variants
 
-from normops.cupy_backend import planner
-from normops.dtypes import DTYPES
-from normops.ops import OPS
+from normops.arrays import DTYPES
+from normops.kernels.cuda import planner
+from normops.operations import OPS
 
 GPUS = [H100, planner.Limits(128, 99 << 10), planner.Limits(40, 64 << 10)]
 WIDTHS = [*range(1, 70), *range(72, 70_000, 376), 10**7]

@@ -4,7 +4,7 @@ import pytest
 from cuda_emulator import Emulated, KernelFault
 from cuda_support import maker, verdict
 
-from normops.ops import OPS
+from normops.operations import OPS
 
 
 def is_caught(backend, inputs):
@@ -42,9 +42,9 @@ def test_races_and_stale_shared_memory_are_caught(build, library, edit, inputs):
 @pytest.mark.parametrize(
     ("edit", "shape", "fault"),
     [
-        (("if (j < at.count)", ""), (1, 37), "out of bounds"),
+        (("if (j >= at.count) continue;", ""), (1, 37), "out of bounds"),
         (
-            ("if (j < at.count)", ""),
+            ("if (j >= at.count) continue;", ""),
             (7, 769),
             "second write|out of bounds",
         ),

@@ -6,12 +6,13 @@ from cuda_emulator import SMALL_GPU, Emulated, Memory
 from cuda_support import H100, assert_tight, label, maker, problem, run
 
 import normops
-from normbench import grading
-from normbench.inputs import Inputs, Placed
-from normbench.values import INPUTS, laid_out
-from normops.cupy_backend import calls, planner
-from normops.dtypes import DTYPES
-from normops.ops import OPS, PARAMETERS
+from normbench.cases.inputs import Inputs, Placed
+from normbench.cases.values import INPUTS, laid_out
+from normbench.oracle import grading
+from normops.arrays import DTYPES
+from normops.kernels.cuda import calls, planner
+from normops.kernels.cuda import job as packing
+from normops.operations import OPS, PARAMETERS
 
 
 def mixed_rows(op, dtype, width):
@@ -122,7 +123,10 @@ def test_offsets_have_64_bits(emulated, rows, width):
     results = [Memory().allocator(arrays["x"].shape, "float16", "cpu")() for _ in op.outputs]
     written = [np.zeros(result.nbytes, np.uint8) for result in results]
     skipped = (rows - launch.job.teams) * width * 2
-    addresses = [arrays[n].ctypes.data - skipped * (n not in PARAMETERS) for n in op.slots]
+    addresses = [
+        arrays[n].ctypes.data - skipped * (n not in PARAMETERS)
+        for n in packing.INPUTS[op.direction]
+    ]
     addresses += [result.ctypes.data - skipped for result in results]
     bounds = np.lib.array_utils.byte_bounds
     regions = [(*bounds(array), 0) for array in arrays.values()]

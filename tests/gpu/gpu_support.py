@@ -3,9 +3,10 @@
 import pytest
 
 import normops
-from normbench import grading
-from normbench.corpus.kinds import Maker
-from normops import dispatch, frameworks
+from normbench.cases.corpus.kinds import CaseMaker
+from normbench.oracle import grading
+from normops.arrays import frameworks
+from normops.operations import unpack
 
 _REASON = normops.registry.get("cupy").unavailable("cuda")
 needs_gpu = pytest.mark.skipif(_REASON is not None, reason=str(_REASON))
@@ -13,7 +14,7 @@ cupy = None if _REASON else __import__("cupy")
 
 
 def operands(op, shape, dtype, seed=0):
-    return Maker("gpu", op, dtype, 1e-5, seed, "cuda").ordinary(*shape)
+    return CaseMaker("gpu", op, dtype, 1e-5, seed, "cuda").ordinary(*shape)
 
 
 def to_gpu(arrays, device="cuda", framework="cupy"):
@@ -25,7 +26,7 @@ def to_host(array):
 
 
 def call(op, arrays, eps=1e-5, **options):
-    return dispatch.unpack(getattr(normops, op.function)(**arrays, eps=eps, **options))
+    return unpack(getattr(normops, op.function)(**arrays, eps=eps, **options))
 
 
 def assert_tight(op, host, results, eps=1e-5, context=""):

@@ -7,11 +7,10 @@ import pytest
 from gpu_support import assert_tight, call, cupy, needs_gpu, operands, to_gpu, to_host
 
 import normops
-from normbench import corpus
-from normbench.inputs import Placed
-from normops import frameworks
-from normops.dtypes import DTYPES
-from normops.ops import OPS
+from normbench.cases import corpus
+from normbench.cases.inputs import Placed
+from normops.arrays import DTYPES, frameworks
+from normops.operations import OPS
 
 pytestmark = needs_gpu
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=lambda op: f"{op.name}-{op.direction}")

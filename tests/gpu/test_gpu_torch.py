@@ -4,9 +4,8 @@ import pytest
 from gpu_support import assert_tight, call, cupy, needs_gpu, operands, to_gpu, to_host
 
 import normops
-from normops import frameworks
-from normops.dtypes import DTYPES
-from normops.ops import OPS
+from normops.arrays import DTYPES, frameworks
+from normops.operations import OPS
 
 torch = pytest.importorskip("torch")
 pytestmark = [

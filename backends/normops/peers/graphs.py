@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from normops.dtypes import DTYPES
-from normops.interface import Wrapper
-from normops.ops import Array, Op, Problem
-from normops.threads import get_num_threads
+from normops.arrays import DTYPES, Array
+from normops.interface import Problem, Wrapper
+from normops.operations import Op
+from normops.runtime.threads import get_num_threads
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class GraphBackend(Wrapper):
         """A function that runs it on `inputs`, and returns new arrays."""
 
     def unsupported(self, problem: Problem) -> str | None:
-        if any(layout.dtype != problem.x.dtype for layout in problem.layouts.values()):
+        if problem.has_mixed_dtypes:
             return "takes gamma and beta in x's dtype only"
         return super().unsupported(problem)
 

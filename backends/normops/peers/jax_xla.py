@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from normops.dispatch import pack, unpack
-from normops.dtypes import accumulator
-from normops.interface import Wrapper
-from normops.ops import Array, Kernel, Op, Problem
+from normops.arrays import Array, accumulator
+from normops.interface import Kernel, Problem, Wrapper
+from normops.operations import Op, pack, unpack
 
 # By default XLA may skip the rounding of a fused sum.
 _OPTIONS = {"xla_allow_excess_precision": False}
@@ -38,14 +37,16 @@ class JaxBackend(Wrapper):
     ) -> Callable[[], Any]:
         import jax
 
-        x, b, c, d = map(operands.get, op.slots)
-        if op.direction == "backward" and c is None:
-            c = np.ones(operands["x"].shape[-1], operands["x"].dtype)
+        x, gamma = operands["x"], operands.get("gamma")
+        if op.direction == "forward":
+            given = x, operands.get("residual"), gamma, operands.get("beta")
+        else:
+            gamma = np.ones(x.shape[-1], x.dtype) if gamma is None else gamma
+            given = x, operands["dy"], gamma, operands.get("dresidual")
         with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
             # JAX has no strided arrays. Those stay as they are, and each call copies them.
             arguments = [
-                jax.device_put(a) if a is not None and a.flags.c_contiguous else a
-                for a in (x, b, c, d)
+                jax.device_put(a) if a is not None and a.flags.c_contiguous else a for a in given
             ]
             if op.direction == "backward":
                 arguments[0] = _jitted(_pullback, op, eps)(arguments[0], arguments[2])

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from normops.dtypes import DTYPES
-from normops.ops import Array, Problem
+from normops.arrays import DTYPES, Array
+from normops.interface import Problem
 from normops.peers.graphs import Graph, GraphBackend
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read once, when the runtime is imported.

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from normops.dtypes import DTYPES
-from normops.ops import Array
+from normops.arrays import DTYPES, Array
 from normops.peers.graphs import Graph, GraphBackend
 
 # Importing openvino sends a usage event. Old releases ignore the variable, but all of them

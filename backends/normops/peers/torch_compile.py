@@ -10,15 +10,15 @@ from collections.abc import Callable, Hashable, Mapping
 from types import FunctionType
 from typing import Any
 
-from normops import frameworks
-from normops.dtypes import accumulator
-from normops.ops import Array, Op
-from normops.torch_backend import TorchBackend, forward_call, gamma_or_ones
+from normops.arrays import Array, accumulator, frameworks
+from normops.operations import Op
+from normops.peers.torch_eager import TorchBackend, forward_call, gamma_or_neutral
 
 _COMPILER = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
 
 
 class TorchCompileBackend(TorchBackend):
+    options = ()
     differentiable = False
     by_default = False
     compile_seconds = 120.0
@@ -36,12 +36,13 @@ class TorchCompileBackend(TorchBackend):
     ) -> Callable[[], Any]:
         import torch
 
-        x, b, c, d = (a if a is None else a.detach() for a in map(operands.get, op.slots))
-        layouts = tuple(a is None or frameworks.get("torch").layout(a) for a in (x, b, c, d))
-        function = _compiled(op, eps, (layouts, torch.get_num_threads()))
+        given = {name: tensor.detach() for name, tensor in operands.items() if tensor is not None}
+        layouts = tuple((name, frameworks.get("torch").layout(a)) for name, a in given.items())
+        function, x = _compiled(op, eps, (layouts, torch.get_num_threads())), given["x"]
         if op.direction == "forward":
-            return functools.partial(function, x, b, c, d)
-        return functools.partial(function, x, b, gamma_or_ones(x, c), d, *_statistics(op, x, eps))
+            return functools.partial(function, *map(given.get, ("x", "residual", "gamma", "beta")))
+        others = gamma_or_neutral(op, given), given.get("dresidual"), *_statistics(op, x, eps)
+        return functools.partial(function, given["dy"], x, *others)
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,9 +50,10 @@ def _compiled(op: Op, eps: float, case: Hashable) -> Any:
     import torch
 
     def forward(x: Array, residual: Array, gamma: Array, beta: Array) -> Any:
-        return forward_call(op, x, residual, gamma, beta, eps)()
+        operands = {"x": x, "residual": residual, "gamma": gamma, "beta": beta}
+        return forward_call(op, operands, eps)()
 
-    def backward(x: Array, dy: Array, gamma: Array, dresidual: Array, *saved: Array) -> Any:
+    def backward(dy: Array, x: Array, gamma: Array, dresidual: Array, *saved: Array) -> Any:
         aten, shape, wanted = torch.ops.aten, x.shape[-1:], [True] * len(op.outputs)
         if op.centred:
             results = aten.native_layer_norm_backward(dy, x, shape, *saved, gamma, gamma, wanted)

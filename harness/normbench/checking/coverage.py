@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from normbench.records import ASKED, INCOMPLETE, Finding
-from normbench.summary import grouped, ran
-from normbench.worker.messages import Description
-from normops.ops import DIRECTIONS
+from normbench.records.results import ASKED, INCOMPLETE, Finding
+from normbench.records.summary import grouped, ran
+from normbench.workers.messages import Description
+from normops.operations import DIRECTIONS, find
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Named:
             [value for value in dict.fromkeys(options.get(key, ())) if value != "all"]
             for key in ("ops", "directions", "devices", "kinds")
         )
+        ops = [find(op).label for op in ops]
         return cls(backends, ops, DIRECTIONS if "both" in ways else ways, devices, kinds)
 
 
@@ -71,13 +72,16 @@ def _gaps(
 ) -> Iterator[tuple[str, str]]:
     """Each named thing that had no case, and why, unless its findings say so themselves."""
     for column, names, taken in [
-        ("op", named.ops, description.ops),
+        ("op", named.ops, [op for op in named.ops if description.knows(find(op))]),
         ("direction", named.directions, description.directions),
         ("kind", named.files, named.files),
     ]:
         for name in names:
             own = [finding for finding in findings if getattr(finding, column) == name]
             if name not in taken:
-                yield name, f"it takes {' and '.join(taken)} only"
+                yield (
+                    name,
+                    f"it takes {' and '.join(description.ops if column == 'op' else taken)} only",
+                )
             elif not any(ran(f) or f.status == INCOMPLETE for f in own):
                 yield name, own[0].detail if own else "none of the chosen kinds applies to it"

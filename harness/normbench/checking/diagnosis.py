@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from normbench.cases.corpus import Case
 from normbench.checking import mistakes
 from normbench.checking.causes import BY_SYMPTOM, CAUSES, DECLARATIONS, Evidence
 from normbench.checking.experiments import Experiments
 from normbench.checking.trial import Trial
-from normbench.corpus import Case
-from normops.ops import PARAMETERS
+from normops.operations import PARAMETERS
 
 _ABOUT_THE_FORMULA = ("examples", "ordinary")
 _ABOUT_RANGE = ("accumulator", "huge")
@@ -63,7 +63,7 @@ def likely_cause(case: Case, trial: Trial, passes: Callable[[Case], bool]) -> st
 
 def _usual(case: Case, seen: Evidence, experiments: Experiments) -> str:
     """The first of the kind's usual causes that the evidence bears out."""
-    for cause in (cause for cause in CAUSES if case.kind in cause.kinds):
+    for cause in (cause for cause in CAUSES if case.kind in cause.kinds.split()):
         fits = cause.fits_failure in ("any", seen.crash) if seen.crash else cause.fits(seen)
         if fits and (not cause.condition or experiments.blames(cause.condition)):
             parameters = " or ".join(name for name in PARAMETERS if name in seen.op.inputs)

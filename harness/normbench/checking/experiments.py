@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from normbench.corpus import Case, variants
-from normbench.corpus.kinds import VECTOR_WIDTH
-from normbench.grading import Element
-from normops.ops import PARAMETERS
+from normbench.cases.corpus import Case, variants
+from normbench.cases.corpus.kinds import VECTOR_WIDTH
+from normbench.oracle.grading import Element
+from normops.operations import PARAMETERS
 
 _UNDER_THE_GRID_LIMIT = 60_001
 _MOST_ELEMENTS = 1 << 21
@@ -53,11 +53,17 @@ class Experiments:
                 return variants.with_dense_operands(case)
             case "absent" if self.absent:
                 return variants.with_all_parameters(case)
-            case "dtypes" if len({placed.layout.dtype for placed in operands}) > 1:
+            case "dtypes" if self._is_mixed():
                 return variants.with_one_dtype(case)
             case "graph" if case.graph:
                 return replace(case, graph=False)
         return None
+
+    def _is_mixed(self) -> bool:
+        step = self.case.steps[0]
+        return any(
+            step.arrays[n].dtype.name != step.dtype for n in PARAMETERS if n in step.operands
+        )
 
     def _with_rows(self, batch: int, rows: int) -> Case | None:
         affordable = batch * rows * self.width <= _MOST_ELEMENTS

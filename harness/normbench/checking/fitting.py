@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
-from normbench.corpus import Case, variants
+from normbench.cases.corpus import Case, variants
 
 _ABOUT_THE_WIDTH = ("widths", "wide", "very-wide")
 _POWERS = [2**power for power in range(1, 15)]

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from normbench.grading import Element
-from normbench.inputs import Inputs
-from normbench.oracle import as_rows, rounded_sum
-from normops.dtypes import DTYPES, accumulator
-from normops.ops import PARAMETERS, Array
+from normbench.cases.inputs import Inputs
+from normbench.oracle.formulas import as_rows, rounded_sum
+from normbench.oracle.grading import Element
+from normops.arrays import DTYPES, Array, accumulator
 
 _MOST_ELEMENTS = 1 << 18
 _ARITHMETIC = 1e-4
@@ -45,7 +44,7 @@ def observe(result: Array, worst: Element) -> str:
         toward_zero = np.nextafter(result.dtype.type(worst.expected), result.dtype.type(0))
         if worst.got == toward_zero:
             return "The sum is one step nearer zero than x + residual, as if it were truncated."
-        return "The second result is not x + residual, rounded once to x's dtype."
+        return "The second result is not x + residual, rounded once to its dtype."
     if not result.any():
         return f"{worst.output} is all zeros."
     got = result.ravel()[:_MOST_ELEMENTS].astype(np.float64)
@@ -90,8 +89,16 @@ def _forward_operands(step: Inputs) -> tuple[Array, Array, Array]:
     """The rows that are normalised, gamma and beta, in float64."""
     arrays = step.arrays
     source = rounded_sum(arrays["x"], arrays["residual"]) if step.op.fused else arrays["x"]
-    gamma, beta = (np.asarray(arrays.get(n, n == "gamma"), np.float64) for n in PARAMETERS)
-    return as_rows(source).astype(np.float64), gamma, beta
+    return (
+        as_rows(source).astype(np.float64),
+        _scale(step),
+        np.asarray(arrays.get("beta", 0), np.float64),
+    )
+
+
+def _scale(step: Inputs) -> Array:
+    gamma = step.arrays.get("gamma")
+    return np.float64(1) if gamma is None else gamma.astype(np.float64) + step.op.offset
 
 
 def _is_moderate(x: Array) -> bool:
@@ -111,7 +118,7 @@ def _gradient_mistakes(step: Inputs, output: str) -> Iterator[tuple[str, Array]]
     arrays = {name: as_rows(array).astype(np.float64) for name, array in step.arrays.items()}
     dy, centred, dresidual = arrays["dy"], step.op.centred, arrays.get("dresidual", 0)
     deviation, variance = _moments(arrays["x"], centred)
-    rstd, g = 1 / np.sqrt(variance + step.eps), dy * arrays.get("gamma", 1)
+    rstd, g = 1 / np.sqrt(variance + step.eps), dy * _scale(step)
     xhat = deviation * rstd
 
     def dx(g: Array, of_mean: bool = centred, of_variance: bool = True) -> Array:
@@ -153,6 +160,8 @@ def _mistakes(step: Inputs) -> Iterator[tuple[str, Array]]:
         yield "gamma and beta are swapped.", beta * xhat + gamma
         yield "beta is added before gamma is applied.", gamma * (xhat + beta)
     yield "gamma is taken as an offset from 1.", (1 + gamma) * xhat + beta
+    if op.offset:
+        yield "The offset is not added to gamma.", (gamma - op.offset) * xhat + beta
     unbiased = variance * width / max(1, width - 1)
     for cause, spread in [
         ("The variance is divided by d - 1. Divide by d.", np.sqrt(unbiased + eps)),

@@ -6,23 +6,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from normbench import bias
-from normbench.corpus.kinds import VECTOR_WIDTH, Case, Maker
-from normbench.inputs import Inputs, Placed
-from normbench.oracle import as_rows, expect
-from normbench.records import ROUNDED_SUM, UNROUNDED_SUM
-from normbench.values import cast, laid_out
-from normbench.worker.messages import Results
-from normbench.worker.process import Worker
-from normbench.worker.stage import all_same
-from normops.ops import PARAMETERS
+from normbench.cases.corpus.kinds import VECTOR_WIDTH, Case, CaseMaker
+from normbench.cases.inputs import Inputs, Placed
+from normbench.cases.values import cast, laid_out
+from normbench.oracle import bias
+from normbench.oracle.formulas import as_rows, expect
+from normbench.records.results import ROUNDED_SUM, UNROUNDED_SUM
+from normbench.workers.buffers import all_same
+from normbench.workers.messages import Results
+from normbench.workers.process import Worker
+from normops.operations import PARAMETERS
 
 _ROWS, _WIDTH = 300, 1000
 _CLEARLY = 0.85
 _BATCHES = [slice(0, 1), slice(1, 8), slice(8, 71), slice(71, _ROWS)]
 
 
-def bias_cases(make: Maker) -> Iterator[Case]:
+def bias_cases(make: CaseMaker) -> Iterator[Case]:
     """Random rows: shorter than a vector, with a tail, and of whole vectors."""
     for rows, width in [(200, 7), (64, 100), (40, 1024)]:
         yield make.sized("normal values", 1, rows, width)
@@ -34,7 +34,7 @@ def bias_cases(make: Maker) -> Iterator[Case]:
         yield make.case("stepped x", make.call(operands, x=laid_out(operands["x"], "stepped")))
 
 
-def sum_case(make: Maker) -> Case:
+def sum_case(make: CaseMaker) -> Case:
     """A fused forward in which rounding x + residual loses much."""
     shape = (1, 16, VECTOR_WIDTH)
     return make.case(
@@ -54,16 +54,20 @@ def sum_convention(step: Inputs, results: Results) -> str:
     return ROUNDED_SUM if errors[0] < errors[1] else UNROUNDED_SUM
 
 
-def batch_case(make: Maker) -> Case:
-    return make.sized("a whole batch", 1, _ROWS, _WIDTH)
+def batch_case(make: CaseMaker) -> Case:
+    """With `axis`, the batch is the first axis, and a few rows lie side by side in each entry."""
+    leading = (1, _ROWS) if make.op.axis is None else (_ROWS, 3)
+    return make.sized("a whole batch", *leading, _WIDTH)
 
 
 def observe(worker: Worker, whole: Inputs, device: str) -> tuple[bool, bool]:
     """Whether the backend is repeatable, and whether it is batch-invariant. Raises Failure."""
-    batches = [whole.part((slice(None), rows, slice(None))) for rows in _BATCHES]
+    along, every = whole.x.shape.index(_ROWS), (slice(None),) * 3
+    places = [(*every[:along], rows, *every[along + 1 :]) for rows in _BATCHES]
+    batches = list(map(whole.part, places))
     results = worker.ask("execute", [whole] * 4 + batches, device, False).results
     first, again, parts = results[0], results[1:4], results[4:]
     if not first or getattr(first[0], "shape", None) != whole.x.shape:
         return False, False
-    cut = [[first[0][:, rows]] for rows in _BATCHES]
+    cut = [[first[0][place]] for place in places]
     return all_same([first] * 3, again), all_same(cut, [part[:1] for part in parts])

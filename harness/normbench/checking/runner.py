@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 
-from normbench import bias
-from normbench.bias import Bias
+from normbench.cases.corpus import Case
+from normbench.cases.corpus.kinds import CaseMaker
 from normbench.checking import fitting, properties
 from normbench.checking.trial import Trial, attempt
-from normbench.corpus import Case
-from normbench.corpus.kinds import Maker
-from normbench.worker.messages import Failure
-from normbench.worker.process import Worker
+from normbench.oracle import bias
+from normbench.oracle.bias import Bias
+from normbench.workers.messages import Failure
+from normbench.workers.process import Worker
 
 
 class Runner:
-    def __init__(self, worker: Worker, make: Maker) -> None:
+    def __init__(self, worker: Worker, make: CaseMaker) -> None:
         """`make` draws the cases that probe the backend, and that belong to no kind."""
         self.worker, self.make = worker, make
         self._takes_width = functools.cache(self._probe_width)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from normbench.corpus import Case
-from normbench.inputs import Inputs
+from normbench.cases.corpus import Case
+from normbench.cases.inputs import Inputs
 
 
 def shrink(case: Case, fails: Callable[[Case], bool], attempts: int) -> Case:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from normbench.corpus import Case
-from normbench.grading import GRADES, Verdict, judge_all, percent_text, worse
-from normbench.inputs import Inputs
-from normbench.records import FAILED
-from normbench.worker.messages import Failure, Outcome, Results
-from normbench.worker.process import Worker
+from normbench.cases.corpus import Case
+from normbench.cases.inputs import Inputs, for_kernel
+from normbench.oracle.grading import Verdict, judge_all, percent_text, worse
+from normbench.records.results import FAILED, GRADES
+from normbench.workers.messages import Failure, Outcome, Results
+from normbench.workers.process import Worker
 
 _MOST_SIDE_BY_SIDE = 1 << 25
 
@@ -122,14 +122,12 @@ def _detail(case: Case, number: int, verdict: Verdict) -> str:
         return which + verdict.malformed
     if verdict.relative_error is not None:
         return f"{which}{worst.output} is {percent_text(verdict.relative_error)} off as a whole"
-    if case.repeats == 1 or len(worst.index) == 1:
-        return f"{which}{worst}"
     entry, *rest = worst.index
-    middle = case.steps[0].x.shape[0] // 2
-    place = str(entry if entry < middle else entry + case.repeats - 1)
-    if entry == middle:
-        place = f"one of {middle} to {place}"
-    return f"{worst.output}[{', '.join([place, *map(str, rest)])}] is {worst.values}"
+    place, middle = str(entry), case.steps[0].x.shape[0] // 2
+    if case.repeats > 1 and rest and entry >= middle:
+        place = f"one of {middle} to " * (entry == middle) + str(entry + case.repeats - 1)
+    index = for_kernel(case.steps[0].op, (place, *map(str, rest)))
+    return f"{which}{worst.output}[{', '.join(index)}] is {worst.values}"
 
 
 def _concluded(case: Case, trial: Trial, outcome: Outcome) -> Trial:

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from normops.ops import Array
+from normops.arrays import Array
 
 _ZERO_EXPONENT = -(1 << 24)
 _COMFORTABLE = 2.0**100

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from normbench.records import Finding, Row
-from normbench.store import Run, facts
-from normbench.summary import conditions, grouped
+from normbench.records.results import Finding, Row
+from normbench.records.summary import conditions, grouped
+from normbench.store import Run
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ def timed(runs: Mapping[str, Run]) -> list[Source]:
 
 
 def _by_processor_and_conditions(run: Run) -> dict[tuple[str, str], list[Row]]:
-    hosts = facts.by_host(run.environment)
-
     def processor(row: Row) -> str:
-        return hosts.get(row.host, {}).get("cpu" if row.device == "cpu" else "gpu name", row.host)
+        host = run.environment.hosts.get(row.host)
+        name = host and (host.machine.cpu if row.device == "cpu" else host.machine.gpu.name)
+        return name or row.host
 
     return grouped(run.rows, lambda row: (processor(row), conditions(row)))

@@ -2,95 +2,101 @@
 
 from __future__ import annotations
 
-import datetime
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 from pydantic import BaseModel
 
-from normbench import __version__
+from normbench.config.settings import Settings
 from normbench.errors import UsageError
+from normbench.machine import Machine
 from normbench.store import typed
-
-if TYPE_CHECKING:
-    from normbench.host import Job, Survey
 
 FORMAT_VERSION = 2
 FILE = "environment.json"
-Environment: TypeAlias = dict[str, Any]
+
+
+class BackendRecord(BaseModel):
+    source_hash: str
+    versions: dict[str, str]
+    unavailable: dict[str, str] = {}
+    """Why it cannot run, by device."""
+
+
+class HostRecord(BaseModel):
+    machine: Machine
+    backends: dict[str, BackendRecord]
+    broken: dict[str, str] = {}
+    """Why each of the other backends did not load."""
+
+    def facts(self) -> dict[str, str]:
+        """Its hardware, libraries and source hashes, to show and to compare."""
+        machine = self.machine.model_dump(exclude_defaults=True)
+        listed = {f"gpu {fact}": value for fact, value in machine.pop("gpu", {}).items()}
+        for backend in self.backends.values():
+            listed |= {f"{name} version": version for name, version in backend.versions.items()}
+        listed |= {f"{label} source": own.source_hash for label, own in self.backends.items()}
+        return {fact: str(value) for fact, value in (machine | listed).items()}
 
 
 class _Versioned(BaseModel):
     format_version: int
 
 
-class _Backend(BaseModel):
-    source_hash: str
-    versions: dict[str, str]
-
-
-class _Machine(BaseModel):
-    gpu: dict[str, Any] = {}
-
-
-class _Host(BaseModel):
-    machine: _Machine
-    backends: dict[str, _Backend]
-
-
-class _Layout(BaseModel):
-    """The parts of the file that readers rely on."""
-
+class Environment(_Versioned):
+    normbench: str = ""
     command: str
-    config: dict[str, Any]
-    hosts: dict[str, _Host]
+    started: str = ""
+    seed: int = 0
+    config: Settings
+    input_hash: str = ""
+    cases: int = 0
+    """How many a run is to time. Format 1 does not say."""
+    hosts: dict[str, HostRecord]
 
+    def common_facts(self) -> dict[str, str]:
+        """The settings that bear on every result."""
+        listed = self.model_dump(include={"normbench", "seed", "input_hash"})
+        listed |= self.config.model_dump(include={"eps", "budget", "precision", "against"})
+        return {name: str(value) for name, value in listed.items() if value != ""}
 
-def record(command: str, job: Job, surveys: Sequence[Survey]) -> Environment:
-    hosts = {
-        survey.name: {
-            "machine": survey.machine,
-            "backends": {
-                label: {
-                    "source_hash": d.source_hash,
-                    "versions": d.versions,
-                    "unavailable": {k: v for k, v in d.devices.items() if v},
-                }
-                for label, d in survey.described.items()
-            },
-        }
-        for survey in surveys
-    }
-    found = {
-        "format_version": FORMAT_VERSION,
-        "normbench": __version__,
-        "command": command,
-        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "seed": job.settings.seed,
-        "config": job.settings.stored(),
-        "input_hash": " ".join(file.digest for file in job.given.values()),
-        "hosts": hosts,
-    }
-    return dict(json.loads(json.dumps(found)))
+    def facts(self) -> dict[str, str]:
+        """Every fact, with all the values that it has on the hosts."""
+        values = {"host": set(self.hosts)}
+        for fact, value in (item for host in self.hosts.values() for item in host.facts().items()):
+            values.setdefault(fact, set()).add(value)
+        return {fact: ", ".join(sorted(own)) for fact, own in values.items()} | self.common_facts()
+
+    def require_same(self, new: Environment) -> None:
+        """Refuse to add to this run what would not compare with the rest. A cluster may shrink."""
+
+        def essence(found: Environment) -> dict[str, Any]:
+            hosts = {name: found.hosts[name].model_dump(exclude={"broken"}) for name in new.hosts}
+            config = found.config.model_dump(mode="json", exclude={"timeout"})
+            return {"config": config, "input file": found.input_hash, "hosts": hosts}
+
+        if self.format_version == 1:
+            raise UsageError("cannot resume a run of format 1, which was timed on other terms")
+        if strangers := [name for name in new.hosts if name not in self.hosts]:
+            began = ", ".join(self.hosts)
+            raise UsageError(
+                f"cannot resume on {strangers[0]}: the run began on the machine {began}"
+            )
+        for place, before, now in differences(essence(self), essence(new)):
+            raise UsageError(f"cannot resume: {place} has changed from {before!r} to {now!r}")
 
 
 def read(folder: Path) -> Environment:
     path = folder / FILE
-    try:
-        content = path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        raise UsageError(f"{folder} is not a run's folder: it has no {FILE}") from None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if (version := typed.loads(_Versioned, content, path).format_version) > FORMAT_VERSION:
+    if not path.exists():
+        raise UsageError(f"{folder} is not a run's folder: it has no {FILE}")
+    if (version := typed.read(_Versioned, path).format_version) > FORMAT_VERSION:
         raise UsageError(
             f"{folder} has format version {version}, and this normbench reads "
             f"up to {FORMAT_VERSION}; upgrade it"
         )
-    typed.loads(_Layout, content, path)
-    return dict(json.loads(content))
+    return typed.read(Environment, path)
 
 
 def differences(old: Any, new: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
@@ -100,20 +106,3 @@ def differences(old: Any, new: Any, place: tuple[str, ...] = ()) -> Iterator[tup
             yield from differences(old.get(key), new.get(key), (*place, key))
     elif old != new:
         yield ".".join(place), old, new
-
-
-def require_same(old: Environment, new: Environment) -> None:
-    """Refuse to add to a run what would not compare with the rest. A cluster may have shrunk."""
-
-    def essence(found: Environment) -> Environment:
-        config = {key: value for key, value in found["config"].items() if key != "timeout"}
-        hosts = {name: host for name, host in found["hosts"].items() if name in new["hosts"]}
-        return {"config": config, "input file": found["input_hash"], "hosts": hosts}
-
-    if old["format_version"] == 1:
-        raise UsageError("cannot resume a run of format 1, which was timed on other terms")
-    if strangers := [name for name in new["hosts"] if name not in old["hosts"]]:
-        began = ", ".join(old["hosts"])
-        raise UsageError(f"cannot resume on {strangers[0]}: the run began on the machine {began}")
-    for place, before, now in differences(essence(old), essence(new)):
-        raise UsageError(f"cannot resume: {place} has changed from {before!r} to {now!r}")

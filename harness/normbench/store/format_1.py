@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from normbench.errors import UsageError
-from normbench.records import Row
+from normbench.records.results import SYSTEM, Row
 from normbench.store import typed
-from normbench.worker.allocator import SYSTEM
 
 Record = TypeVar("Record")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from normbench.errors import UsageError
-from normbench.records import Checks, Difference, Finding, Property, Row
+from normbench.records.results import Checks, Difference, Finding, Property, Row
 from normbench.store import environment, format_1, typed
 from normbench.store.environment import Environment
 from normbench.timing.measurement import Measurement
@@ -38,6 +38,7 @@ class Run:
     checks: Checks
     libraries: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)
     """For each host and backend, fingerprints of the code that it loaded."""
+    finished: bool = True
 
 
 def load(path: Path) -> Run:
@@ -46,9 +47,9 @@ def load(path: Path) -> Run:
         raise UsageError(f"there is no folder {path}")
     folder, results = (path.parent, path) if path.is_file() else (path, path / RESULTS)
     found = environment.read(folder)
-    timed = found["command"] == "run"
-    if found["format_version"] == 1:
-        parts = {
+    timed = found.command == "run"
+    if found.format_version == 1:
+        parts: dict[str, Any] = {
             part: format_1.records(kind, folder / name)
             for part, (name, kind) in CHECK_EXPORTS.items()
             if (folder / name).exists()
@@ -62,22 +63,15 @@ def load(path: Path) -> Run:
     rows = [row for case in cases for row in case.results]
     checks = Checks()
     if cases or (folder / CHECKS).exists():  # Else the run was stopped before its checks ended.
-        checks = typed.loads(Checks, _content(folder / CHECKS), folder / CHECKS)
-    return Run(folder, found, rows, checks, libraries)
+        checks = typed.read(Checks, folder / CHECKS)
+    return Run(folder, found, rows, checks, libraries, len(cases) >= found.cases)
 
 
 def timed_cases(folder: Path) -> tuple[list[TimedCase], int]:
     """The cases whose lines are whole, and how many bytes those take. A crash can tear the last."""
-    journal = _content(folder / SAMPLES)
+    journal = typed.content(folder / SAMPLES)
     whole = journal[: journal.rfind(b"\n") + 1]
     return [
         typed.loads(TimedCase, line, f"{folder / SAMPLES}, line {number},")
         for number, line in enumerate(whole.splitlines(), 1)
     ], len(whole)
-
-
-def _content(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
@@ -26,6 +27,17 @@ def loads(kind: type[Record], content: bytes, place: object) -> Record:
         return validated(kind, json.loads(content), place)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{place} is damaged: {error}") from None
+
+
+def read(kind: type[Record], path: Path) -> Record:
+    return loads(kind, content(path), path)
+
+
+def content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def validated(kind: type[Record], data: object, place: object) -> Record:

@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from normbench.errors import UsageError
-from normbench.records import Checks, Row
+from normbench.records.results import Checks, Row
 from normbench.store import environment, export, typed
 from normbench.store.environment import Environment
 from normbench.store.reader import (
@@ -108,7 +108,7 @@ class Writer:
                 draft.unlink(missing_ok=True)
 
     def start(self, found: Environment) -> None:
-        self.replace(environment.FILE, json.dumps(found, indent=1).encode() + b"\n")
+        self.replace(environment.FILE, json.dumps(found.model_dump(), indent=1).encode() + b"\n")
 
     def save_checks(self, checks: Checks, reproducers: Mapping[str, bytes]) -> None:
         """checks.json comes last, and so marks the checks as complete."""
@@ -121,7 +121,7 @@ class Writer:
 
     def saved_checks(self) -> Checks | None:
         path = self.folder / CHECKS
-        return typed.loads(Checks, path.read_bytes(), path) if path.exists() else None
+        return typed.read(Checks, path) if path.exists() else None
 
     def recover(self) -> list[TimedCase]:
         """The finished cases. A torn last line is dropped, and results.csv is made to agree."""

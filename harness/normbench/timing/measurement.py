@@ -8,10 +8,10 @@ import statistics
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from normbench.inputs import shape_text
-from normbench.records import Row
+from normbench.cases.inputs import shape_text
+from normbench.cases.workloads import Workload
+from normbench.records.results import Row
 from normbench.timing.statistics import Estimate, ratio, typical
-from normbench.workloads import Workload
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from normbench.worker.messages import Round
+from normbench.workers.messages import Round
 
 MOST = 24
 """More rounds in the same processes would say less than another block does."""

@@ -34,7 +34,7 @@ class Rule:
         """A small budget gets fewer blocks, since each costs a first call in every process."""
         return max(self.budget / BLOCKS_IN_BUDGET, min(_SHORT_BLOCK_SECONDS, self.budget / LEAST))
 
-    def next_runners(
+    def next_backends(
         self, seconds: Mapping[str, Sequence[float]], blocks: Sequence[int], spent: float
     ) -> list[str]:
         """`seconds` has the rounds of those that ran in the last block."""

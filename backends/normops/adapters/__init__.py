@@ -1,0 +1,1 @@
+"""Makes backends of kernels as their authors wrote them."""

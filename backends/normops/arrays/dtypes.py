@@ -1,0 +1,39 @@
+"""The four floating-point types, by name."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from normops.runtime import import_module
+
+_NAMES = ("float64", "float32", "float16", "bfloat16")
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    if name not in _NAMES:
+        raise KeyError(name)
+    if name == "bfloat16":
+        import_module("ml_dtypes")  # It teaches NumPy the name, and takes half a second.
+    return np.dtype(name)
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        return _dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+DTYPES = _Dtypes()
+
+
+def accumulator(*dtypes: str) -> str:
+    """The type to compute in: it holds every value of all the given types."""
+    return "float64" if "float64" in dtypes else "float32"

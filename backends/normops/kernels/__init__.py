@@ -1,0 +1,1 @@
+"""Our own kernels: portable NumPy, Numba for the CPU, and CUDA."""

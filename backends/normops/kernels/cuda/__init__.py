@@ -1,0 +1,1 @@
+"""The GPU backend. `source` has the CUDA kernels."""

@@ -1,0 +1,1 @@
+"""SIMD vectors and rows of them, as types that compiled code can use."""

@@ -1,1 +1,0 @@
-"""The code that Numba compiles. It is imported only when the disk cache has no answer."""

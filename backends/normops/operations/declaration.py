@@ -1,0 +1,122 @@
+"""The terms in which an operation is declared."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from normops.operations.options import Option
+
+
+class Shape(enum.Enum):
+    LIKE_X = enum.auto()
+    PER_COLUMN = enum.auto()
+    """One value for each place along the normalised axis."""
+
+
+class Dtype(enum.Enum):
+    DATA = enum.auto()
+    """The dtype that a call is said to be in."""
+    STREAM = enum.auto()
+    """That of the residual stream: the data's, or float32 beside 16-bit data."""
+    PARAMETER = enum.auto()
+    """For an operand, any. A result has gamma's, or x's if there is no gamma."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An array that an operation takes or returns."""
+
+    name: str
+    shape: Shape = Shape.LIKE_X
+    dtype: Dtype = Dtype.DATA
+    neutral: float | None = None
+    """The value that is the same as leaving it out. An operand without one is required."""
+
+    @property
+    def per_column(self) -> bool:
+        return self.shape is Shape.PER_COLUMN
+
+
+@dataclass(eq=False)
+class Op:
+    """One operation in one direction, in one form."""
+
+    name: str
+    direction: str
+    function: str
+    """The name of its public function."""
+    operands: tuple[Operand, ...]
+    """In the order in which a user's kernel takes them."""
+    results: tuple[Operand, ...]
+    options: tuple[Option, ...]
+    centred: bool
+    """Whether the row's mean is subtracted."""
+    form: Mapping[str, Any] = field(default_factory=dict)
+    """The options that are not at their defaults."""
+
+    def __post_init__(self) -> None:
+        self.inputs = tuple(operand.name for operand in self.operands)
+        self.outputs = tuple(result.name for result in self.results)
+        self.keywords = tuple(option for option in self.options if option.torch_type)
+        """The options that the public function takes."""
+        self.values = tuple(self.form.get(o.name, o.default) for o in self.keywords)
+        """Theirs, in the same order."""
+        self.fused = "residual" in self.inputs or "dresidual" in self.inputs
+        """Whether a residual is added."""
+
+    @property
+    def label(self) -> str:
+        """The name with its form, as in "rms_norm:offset=1". Results are stored under it."""
+        form = ",".join(f"{name}={value}".removesuffix(".0") for name, value in self.form.items())
+        return f"{self.name}:{form}" if form else self.name
+
+    @property
+    def ndims(self) -> int:
+        return int(self.form.get("ndims", 1))
+
+    @property
+    def axis(self) -> int | None:
+        return self.form.get("axis")
+
+    @property
+    def offset(self) -> float:
+        return float(self.form.get("offset", 0.0))
+
+    def given(self, **values: Any) -> Op:
+        """The same operation, with these options changed."""
+        merged = {**self.form, **values}
+        checked = [(o, o.check(merged[o.name])) for o in self.options if o.name in merged]
+        return _in_form(self, tuple((o.name, value) for o, value in checked if value != o.default))
+
+    def operand(self, name: str) -> Operand:
+        """The operand or result of that name."""
+        return next(each for each in (*self.operands, *self.results) if each.name == name)
+
+    def dtype_of(self, name: str, data: str) -> str:
+        """The usual dtype of an operand or result, in a call whose data has the dtype `data`."""
+        widened = self.operand(name).dtype is Dtype.STREAM and data.endswith("16")
+        return str(self.form.get("residual", data)) if widened else data
+
+    def neutral(self, name: str) -> float | None:
+        """The value of an operand that has the same effect as leaving it out."""
+        value = self.operand(name).neutral
+        return 1.0 - self.offset if name == "gamma" else value
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_form(op: Op, form: tuple[tuple[str, Any], ...]) -> Op:
+    return op if dict(form) == op.form else replace(op, form=dict(form))
+
+
+def unpack(results: Any) -> tuple[Any, ...]:
+    """A call's results as a tuple."""
+    return results if isinstance(results, tuple) else (results,)
+
+
+def pack(results: Sequence[Any]) -> Any:
+    """Results as a call returns them: one by itself, and several as a tuple."""
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,1 @@
+"""Settings, and the cases that they stand for."""

@@ -1,0 +1,1 @@
+"""What a run finds, and pure functions that sum it up."""

@@ -1,0 +1,39 @@
+"""What `normbench list` shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from normbench.hosts.host import Inventory
+from normbench.report.document import Block, Cell, Table, Text
+from normops.arrays import DTYPES
+from normops.operations import DIRECTIONS, OP_NAMES, OPS
+
+_OPTIONS = {option.name for op in OPS.values() for option in op.options} - {"ndims"}
+_HEADERS = ("backend", "runs on", "operations", "options", "directions", "dtypes", "default")
+
+
+def listing(inventory: Inventory) -> Iterator[Block]:
+    rows: list[list[Cell | str]] = []
+    for label in inventory.order:
+        if d := inventory.described.get(label):
+            ready = ", ".join(filter(d.runs_on, d.devices))
+            devices = Cell(ready, "ready") if ready else Cell("unavailable", "warning")
+            takes = (
+                _some(d.ops, OP_NAMES),
+                _some(d.options, _OPTIONS),
+                _some(d.directions, DIRECTIONS),
+            )
+            rows.append(
+                [label, devices, *takes, _some(d.dtypes, DTYPES), "yes" if d.by_default else "no"]
+            )
+        else:
+            rows.append([label, Cell("broken", "fails")])
+    yield Table("", _HEADERS, rows)
+    yield from (Text(why.detail, label=f"{label}: ") for label, why in inventory.broken.items())
+    for label, d in inventory.described.items():
+        yield from (Text(why, label=f"{label} on {on}: ") for on, why in d.devices.items() if why)
+
+
+def _some(taken: Sequence[str], known: Iterable[str]) -> str:
+    return "all" if set(taken) == set(known) else " ".join(taken) or "none"

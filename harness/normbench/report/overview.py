@@ -1,0 +1,54 @@
+"""What `check` and `run` show when they end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from normbench import store
+from normbench.comparison.changes import against
+from normbench.comparison.verdict import gaps_under_times
+from normbench.report import changes, checks, timings
+from normbench.report.document import Block, Group, Text
+from normbench.report.failures import failures
+from normbench.report.verdicts import verdicts
+from normbench.store import Run
+
+
+def blocks(run: Run, problem: str = "") -> list[Block]:
+    printed = [Text(note, label=f"{label}: ") for label, note in run.checks.printed.items()]
+    own = _of_a_run(run) if run.environment.command == "run" else _of_a_check(run)
+    return [*printed, *own, *[Text(problem, "warning")] * bool(problem)]
+
+
+def _of_a_check(run: Run) -> Iterator[Block]:
+    config, findings = run.environment.config, run.checks.findings
+    yield from checks.for_a_terminal(run.checks)
+    yield from failures(findings)
+    devices = config.devices or {finding.device for finding in findings} or {"cpu"}
+    for host in () if config.backends else run.environment.hosts.values():
+        yield from (Text(why, label=f"{label}: ") for label, why in host.broken.items())
+        for label, backend in host.backends.items():
+            reasons = ((d, why) for d, why in backend.unavailable.items() if d in devices)
+            yield from (Text(why, label=f"{label} on {device}: ") for device, why in reasons)
+    applied = {"core", "extreme", *(finding.kind for finding in findings)}
+    if idle := [kind for kind in config.kinds if kind not in applied]:
+        yield Text(f"No case of {', '.join(idle)} applies to what was checked.")
+    yield Group([*verdicts(findings), Text(f"Stored in {run.folder}", "command")])
+
+
+def _of_a_run(run: Run) -> Iterator[Block]:
+    config, findings, revised = run.environment.config, run.checks.findings, against(run)
+    if revised:
+        yield from failures(revised.spoilt)
+    elif config.kinds or any(finding.fails for finding in findings):
+        yield from checks.for_a_terminal(run.checks)
+        yield from failures([finding for finding in findings if finding.fails])
+    yield from timings.tables(run.rows)
+    yield from timings.caveats(run.rows)
+    yield from timings.winners(run.rows)
+    doubtful = {finding.backend for finding in gaps_under_times(run)}
+    yield from verdicts([f for f in findings if revised or f.backend in doubtful])
+    yield Text(f"Results: {run.folder / store.RESULTS}", "command")
+    yield Text(f"Report: {run.folder / store.REPORT}", "command")
+    if revised:
+        yield Group(changes.verdict_last(revised, config.fail_above))

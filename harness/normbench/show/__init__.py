@@ -1,1 +1,0 @@
-"""Turns records into Rich tables and text."""
