@@ -10,7 +10,7 @@ from normops.arrays import DTYPES
 from normops.operations import DIRECTIONS, OP_NAMES, OPS
 
 _OPTIONS = {option.name for op in OPS.values() for option in op.options} - {"ndims"}
-_HEADERS = ("backend", "runs on", "operations", "options", "directions", "dtypes", "default")
+_HEADERS = ("backend", "runs on", "operations", "options", "directions", "dtypes")
 
 
 def listing(inventory: Inventory) -> Iterator[Block]:
@@ -24,12 +24,12 @@ def listing(inventory: Inventory) -> Iterator[Block]:
                 _some(d.options, _OPTIONS),
                 _some(d.directions, DIRECTIONS),
             )
-            rows.append(
-                [label, devices, *takes, _some(d.dtypes, DTYPES), "yes" if d.by_default else "no"]
-            )
+            rows.append([label, devices, *takes, _some(d.dtypes, DTYPES)])
         else:
             rows.append([label, Cell("broken", "fails")])
     yield Table("", _HEADERS, rows)
+    if on_request := [label for label, d in inventory.described.items() if not d.by_default]:
+        yield Text(", ".join(on_request), label="Run only when named: ")
     yield from (Text(why.detail, label=f"{label}: ") for label, why in inventory.broken.items())
     for label, d in inventory.described.items():
         yield from (Text(why, label=f"{label} on {on}: ") for on, why in d.devices.items() if why)

@@ -27,7 +27,7 @@ def failures(findings: Sequence[Finding], gravest_first: bool = False) -> Iterat
 def _parts(finding: Finding, findings: Sequence[Finding]) -> tuple[str, dict[str, str]]:
     """A heading, and what happened. `findings` tells where else it happens."""
     if finding.kind == "loading":
-        return f"{who(finding)} does not load", {"found": finding.detail}
+        return f"{who(finding)} does not load", {"found": finding.detail or finding.cause}
     alike = [f for f in findings if f.cause and (who(f), f.kind) == (who(finding), finding.kind)]
     by_operation = grouped(alike, _operation)
     dtypes = [f.dtype for f in by_operation.pop(_operation(finding))]
