@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from normops import pool, registry
-from normops.adapters.functions import backend
+from normops.adapters import backend, native
 from normops.errors import UnavailableError, UnknownBackendError, UnsupportedError
 from normops.functional import (
     add_layer_norm,
@@ -13,7 +13,7 @@ from normops.functional import (
     rms_norm,
     rms_norm_backward,
 )
-from normops.interface import Backend, Wrapper
+from normops.interface import Backend, Limits, Wrapper
 from normops.registry import register
 from normops.runtime import import_module as _import_module
 from normops.runtime.threads import get_num_threads, set_num_threads
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Backend",
+    "Limits",
     "UnavailableError",
     "UnknownBackendError",
     "UnsupportedError",
@@ -33,6 +34,7 @@ __all__ = [
     "get_num_threads",
     "layer_norm",
     "layer_norm_backward",
+    "native",
     "pool",
     "register",
     "registry",

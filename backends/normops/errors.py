@@ -13,6 +13,18 @@ class UnsupportedError(ValueError):
     """The backend runs here, but does not take this call."""
 
 
+class OutOfBoundsError(RuntimeError):
+    """A kernel has read or written outside one of its arrays."""
+
+
+class BuildError(RuntimeError):
+    """A kernel does not compile, or its class cannot be used. The message says all there is."""
+
+
+class UnknownParameterError(ValueError):
+    """A backend was given a tuning parameter that it does not take."""
+
+
 class NoMemoryBehindError(UnsupportedError, RuntimeError):
     """A tensor's storage is too small for its shape. torch calls that a RuntimeError."""
 

@@ -13,7 +13,7 @@ from normops import registry
 from normops.arrays import Array
 from normops.dispatch import DIRECT, plans
 from normops.interface import Backend, Wrapper
-from normops.operations import OPS, Op
+from normops.operations import OPS, Op, pack
 from normops.runtime import import_module
 
 _LAYER_NORM, _RMS_NORM = OPS["layer_norm", "forward"], OPS["rms_norm", "forward"]
@@ -176,6 +176,9 @@ def bind(
     backend: Backend, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
 ) -> Callable[[], Any]:
     """The call that a benchmark times: a wrapped kernel itself, or else the public function."""
+    if op.whole is not op and not _lacks_parameters(backend, op):
+        call, count = bind(backend, op.whole, operands, eps, out), len(op.outputs)
+        return call if op.direction == "forward" else lambda: pack(call()[:count])
     if isinstance(backend, Wrapper):
         return backend.bind(op, operands, eps, out)
     arguments = [operands.get(name) for name in op.inputs if name != "dresidual"]
@@ -185,3 +188,8 @@ def bind(
         keywords["backend"] = backend
     given = {name: value for name, value in keywords.items() if value is not None}
     return partial(globals()[op.function], *arguments, eps, **given)
+
+
+def _lacks_parameters(backend: Backend, op: Op) -> bool:
+    """Whether the backend's own kernel has none of the parameters that `op` leaves out."""
+    return isinstance(backend, Wrapper) and not backend.takes(op.whole)

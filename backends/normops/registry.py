@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from normops.adapters.functions import backend
+from normops.adapters import adapt
 from normops.errors import UnavailableError, UnknownBackendError
 from normops.interface import Backend
 from normops.runtime import postpone_forks
@@ -23,7 +23,7 @@ _loaded: dict[str, Backend] = {}
 
 
 def register(name: str, source: Source) -> None:
-    """Add a backend: an instance, a class, a plain function, or "module:name" of one."""
+    """Add a backend: an instance, a class, a function, or "module:name" of one."""
     if name in _sources:
         raise ValueError(f"a backend named {name!r} is already registered")
     _sources[name] = source
@@ -40,13 +40,19 @@ def registered(name: str) -> Source | None:
     return _sources.get(name)
 
 
+def source(name: str) -> Source:
+    """What was registered as `name`, by a program or by a package, without loading it."""
+    if name not in _sources and name not in names():
+        raise UnknownBackendError(f"backend must be one of {', '.join(names())}; got {name!r}")
+    return _sources[name]
+
+
 def get(name: str) -> Backend:
     """The backend registered as `name`."""
     if name not in _loaded:
-        if name not in _sources and name not in names():
-            raise UnknownBackendError(f"backend must be one of {', '.join(names())}; got {name!r}")
+        found = source(name)
         try:
-            loaded = as_backend(_sources[name])
+            loaded = as_backend(found)
         except Exception as error:
             raise UnavailableError(
                 f"backend {name!r} failed to load: {type(error).__name__}: {error}"
@@ -56,17 +62,18 @@ def get(name: str) -> Backend:
     return _loaded[name]
 
 
-def as_backend(source: Source) -> Backend:
-    """The backend that `source` stands for."""
+def as_backend(
+    source: Source, op: str = "", parameters: Mapping[str, Any] | None = None
+) -> Backend:
+    """The backend that `source` stands for.
+
+    Args:
+        op: The operation of a torch class, in place of the one that it is recognised as.
+        parameters: Values for its tuning parameters: keywords, or macros for native code.
+    """
     with postpone_forks():  # Not signals too: someone else's import may never end.
         found = pkgutil.resolve_name(source) if isinstance(source, str) else source
-    if isinstance(found, type) and issubclass(found, Backend):
-        return found()
-    if isinstance(found, Backend):
-        return found
-    if not callable(found):
-        raise TypeError(f"a backend is a function or a Backend, got {type(found).__name__}")
-    return backend()(found)
+    return adapt(found, op, parameters or {})
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from normbench.records.results import INCOMPLETE, Checks
 from normbench.report.document import Text
 from normbench.report.failures import failures as explained
 from normbench.report.verdicts import verdict_text
+from normbench.workers.loading import Choice
 from normbench.workers.messages import Failure
 from normbench.workers.process import Worker
 from normops.registry import Source
@@ -39,7 +40,7 @@ def assert_correct(
     """Check a backend in this process, and raise AssertionError if `normbench check` would fail.
 
     Args:
-        backend: A function, a Backend, a registered name or "path.py:name".
+        backend: A function, a class, a Backend, a registered name or "path.py:name".
         ops: By default all that the backend declares; likewise directions, dtypes and devices.
             A function on torch tensors has a backward if autograd gives it one.
         kinds: Kinds of check, "core" or "extreme". By default all.
@@ -50,13 +51,14 @@ def assert_correct(
     axes = dict(ops=ops, directions=directions, dtypes=dtypes, devices=devices, kinds=kinds)  # noqa: C408
     given, _ = as_options((), {name: value for name, value in axes.items() if value})
     asked = validated(given | {"eps": eps, "seed": seed}, "assert_correct")
-    worker = Worker(backend, None)
+    worker = Worker(Choice(backend, asked.only_op), None)
     try:
         found = worker.describe()
     except Failure as failure:
         raise AssertionError(f"the backend does not load: {failure.detail}") from failure
     declared = {name: tuple(getattr(found, name)) for name in axes if name != "kinds"}
-    subjects = planning.subjects([asked.over(Axes.model_construct(**declared))])  # type: ignore[arg-type]
+    block = asked.over(Axes.model_construct(**declared))  # type: ignore[arg-type]
+    subjects = planning.subjects([planning.in_their_forms(block, [found])])
     name = backend if isinstance(backend, str) else own_name(backend)
     kinds_chosen, named = corpus.select(asked.kinds), Named.among(given, [name])
     plan = CheckPlan(subjects, kinds_chosen, eps, seed, strict, named=named)

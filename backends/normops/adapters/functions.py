@@ -1,145 +1,147 @@
-"""A plain function as a backend."""
+"""A function as a backend, with a second function or with autograd for its backward."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from normops.arrays import DTYPES, Array, frameworks
-from normops.interface import Problem, Wrapper
-from normops.operations import DIRECTIONS, PARAMETERS, Op, find
+from normops.adapters.declaration import IN_PLACE, Declaration, Declared
+from normops.adapters.signatures import Signature, require_known
+from normops.arrays import Array, frameworks
+from normops.interface import Operands, Problem
+from normops.operations import DIRECTIONS, Op, pack
 from normops.runtime import import_module
 
 
-@dataclass(frozen=True)
-class Declaration:
-    """What a function takes. As a decorator it makes the function a backend."""
-
-    arrays: str
-    dtypes: tuple[str, ...]
-    devices: tuple[str, ...]
-    op: Op
-    strided: bool
-    mixed: bool
-    optional: bool
-    max_width: int | None
-
-    def __call__(self, function: Callable[..., Any]) -> FunctionBackend:
-        return FunctionBackend(function, self)
-
-
-def backend(
-    *,
-    arrays: str = "numpy",
-    dtypes: str | Iterable[str] = tuple(DTYPES),
-    devices: str | Iterable[str] | None = None,
-    op: str = "layer_norm",
-    direction: str = "forward",
-    strided: bool = True,
-    mixed: bool = True,
-    optional: bool = False,
-    max_width: int | None = None,
-) -> Declaration:
-    """Declare what a kernel takes: `@normops.backend(arrays="torch", dtypes="float32")`.
-
-    Args:
-        arrays: "numpy", "torch" or "cupy".
-        dtypes: The dtypes of x that it takes.
-        devices: "cpu", "cuda" or both. By default "cuda" for CuPy and "cpu" otherwise.
-        op: The operation, or one form of it such as "rms_norm:offset=1". The function takes
-            its operands in order, then eps.
-        direction: "forward" or "backward". A forward on torch tensors has autograd's backward too.
-        strided: False if every operand must be contiguous.
-        mixed: False if gamma and beta must have x's dtype.
-        optional: True to receive None for an absent gamma or beta, not ones or zeros.
-        max_width: The widest row it takes.
-    """
-    _choose("arrays", arrays, frameworks.NAMES)
-    _choose("direction", direction, DIRECTIONS)
-    return Declaration(
-        arrays,
-        _choose("dtypes", dtypes, tuple(DTYPES)),
-        _choose("devices", devices or ("cuda" if arrays == "cupy" else "cpu"), ("cpu", "cuda")),
-        find(op, direction),
-        strided,
-        mixed,
-        optional,
-        max_width,
-    )
-
-
-def _choose(name: str, given: str | Iterable[str], known: tuple[str, ...]) -> tuple[str, ...]:
-    values = (
-        tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    )
-    if not values or any(value not in known for value in values):
-        raise ValueError(f"{name} must be among {', '.join(map(repr, known))}, got {given!r}")
-    return values
-
-
-class FunctionBackend(Wrapper):
-    """Calls `function(x, gamma, beta, eps)`, or the like for another operation."""
-
+class FunctionBackend(Declared):
     def __init__(self, function: Callable[..., Any], declared: Declaration) -> None:
-        self.function, self.declared = function, declared
-        self.name = getattr(function, "__name__", type(function).__name__)
-        self.ops, self.directions = (declared.op.label,), (declared.op.direction,)
-        if declared.arrays == "torch" and declared.op.direction == "forward":
+        super().__init__(getattr(function, "__name__", type(function).__name__), declared)
+        self.function, self.parameters = function, dict[str, Any]()
+        own = Signature(self.name, function, declared.op, declared)
+        self._signatures = {declared.op.direction: own}
+        self.writes_out = own.takes_out
+        if declared.arrays in ("torch", "jax") and declared.op.direction == "forward":
             self.directions, self.backward_by_autograd = DIRECTIONS, True
-        self.dtypes, self.devices = declared.dtypes, declared.devices
-        self.frameworks = (declared.arrays,)
-        self.requires = {declared.arrays: "the function is declared to take its arrays"}
-        if inspect.isfunction(function):
-            expected = (*declared.op.inputs, "eps")
-            signature = inspect.signature(function)
-            try:
-                signature.bind(*expected)
-            except TypeError:
-                raise TypeError(
-                    f"{self.name} must take ({', '.join(expected)}), but takes {signature}"
-                ) from None
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.function(*arguments, **keywords)
 
-    def unavailable(self, device: str) -> str | None:
-        return super().unavailable(device) or frameworks.get(self.frameworks[0]).missing(device)
+    def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A decorator that adds the other direction. After eps it gets what the forward saved."""
+        if "backward" in self._signatures:
+            raise ValueError(f"{self.name} has a backward already")
+        name, op = getattr(function, "__name__", "its backward"), self.declared.op_in("backward")
+        self._signatures["backward"] = Signature(name, function, op, self.declared)
+        self.directions, self.backward_by_autograd = DIRECTIONS, False
+        self.writes_out |= self._signatures["backward"].takes_out
+        return self if name == self.name else function  # The backend must keep its name.
 
-    def unsupported(self, problem: Problem) -> str | None:
-        declared, layouts = self.declared, problem.layouts.values()
-        if not declared.strided and not all(layout.contiguous for layout in layouts):
-            return "takes contiguous arrays only"
-        if not declared.mixed and problem.has_mixed_dtypes:
-            return "takes gamma and beta in x's dtype only"
-        if declared.max_width is not None and problem.width > declared.max_width:
-            return f"takes widths up to {declared.max_width}"
-        return super().unsupported(problem)
+    def prepared(self, parameters: Mapping[str, Any]) -> Declared:
+        own = self._signatures.values()
+        require_known(self.name, parameters, [n for each in own for n in each.tunable(parameters)])
+        for direction, signature in self._signatures.items():
+            if not (self.declared.saves and direction == "backward"):
+                signature.require_complete(self.parameters | dict(parameters))
+        if not parameters:
+            return self
+        tuned = copy.copy(self)
+        tuned.parameters = dict(parameters)
+        return tuned
 
     def bind(
         self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
     ) -> Callable[[], Any]:
-        if op.direction != self.declared.op.direction:
-            gradients = import_module("normops.adapters.function_gradients")  # It imports torch.
-            call: Callable[[], Any] = gradients.bind_backward(
-                self.function, op, operands, eps, self.declared.optional
+        self.limits.require_eps(eps)
+        if op.direction not in self._signatures:
+            return _copying(self._derived_backward(op, operands, eps), out)
+        saved: Sequence[Any] = ()
+        if op.direction == "backward" and self.declared.saves:
+            saved = self._saved(self.forward_operands(op, operands), eps)
+        return self._bound(op, self._converted(self.filled(op, operands)), eps, out, saved)
+
+    def _converted(self, operands: Operands) -> Operands:
+        """As the function takes them."""
+        return operands
+
+    def _derived_backward(
+        self, op: Op, operands: Mapping[str, Array], eps: float
+    ) -> Callable[[], Any]:
+        forward = self.declared.op_in("forward")
+        gradients = import_module("normops.adapters.torch_gradients")  # It imports torch.
+        call: Callable[[], Any] = gradients.bind_backward(
+            lambda given: self._bound(forward, given, eps)(), op, operands, self.declared
+        )
+        return call
+
+    def _saved(self, operands: Operands, eps: float) -> Sequence[Any]:
+        forward = self.declared.op_in("forward")
+        returned = self._as_written(forward, self._converted(operands), eps, None, ())()
+        if not isinstance(returned, tuple | list) or len(returned) < len(forward.outputs):
+            raise TypeError(
+                f"with saves=True, {self.name} must return a tuple: "
+                f"{', '.join(forward.outputs)} and then what it saved"
             )
+        return returned[len(forward.outputs) :]
+
+    def _bound(
+        self, op: Op, operands: Operands, eps: float, out: Array = None, saved: Sequence[Any] = ()
+    ) -> Callable[[], Any]:
+        """The call, which returns the operation's results and nothing else."""
+        if out is not None and not self._signatures[op.direction].takes_out:
+            return _copying(self._bound(op, operands, eps, None, saved), out)
+        call, count = self._as_written(op, operands, eps, out, saved), len(op.outputs)
+        saves = self.declared.saves and op.direction == "forward"
+        if not (saves or op.outputs != op.whole.outputs):
             return call
-        framework = frameworks.get(self.frameworks[0])
-        problem = Problem.of(op, framework, operands)
 
-        def argument(name: str) -> Array:
-            if operands.get(name) is None and name in PARAMETERS and not self.declared.optional:
-                neutral = np.full(problem.width, op.neutral(name), DTYPES[problem.dtype])
-                return framework.from_numpy(neutral, problem.x.device)
-            return operands.get(name)
+        def without_the_rest() -> Any:
+            returned = call()
+            return pack(returned[:count]) if type(returned) in (tuple, list) else returned
 
-        return partial(self.function, *map(argument, op.inputs), eps)
+        return without_the_rest
+
+    def _as_written(
+        self, op: Op, operands: Operands, eps: float, out: Array, saved: Sequence[Any]
+    ) -> Callable[[], Any]:
+        """The call. Results that the function leaves in `out` or in an operand are returned too."""
+        signature, values = self._signatures[op.direction], {**operands, "eps": eps, "out": out}
+        places = [IN_PLACE.get(name, "") for name in op.outputs]
+        left = [operands.get(name) if name in self.overwrites else None for name in places]
+        if out is None and signature.needs_out:
+            given_out = signature.bind_but_out(values, saved, self.parameters)
+            allocate = Problem.of(op, frameworks.of(operands["x"]), operands).allocators()[0]
+            return lambda: _led_by(new := allocate(), given_out(new), left)
+        call = signature.bind(values, saved, self.parameters)
+        if out is not None:
+            out[...] = math.nan  # So that a function which ignores it is found out.
+            return lambda: _led_by(out, call(), left)
+        if any(operand is None for operand in left):
+            return call
+        in_place = pack(left)
+        return lambda: in_place if (returned := call()) is None else returned
 
     @property
     def source(self) -> object:
         return self.function
+
+
+def _led_by(out: Array, returned: Any, left: Sequence[Array]) -> Any:
+    """The first result is what `out` holds, whatever the function returns for it."""
+    if returned is None:
+        return out if len(left) == 1 else (out, *left[1:])
+    return (out, *returned[1:]) if type(returned) in (tuple, list) else out
+
+
+def _copying(call: Callable[[], Any], out: Array) -> Callable[[], Any]:
+    """For the direction that takes no `out`, of a backend whose other direction does."""
+    if out is None:
+        return call
+
+    def into_out() -> Any:
+        first, *others = returned if type(returned := call()) in (tuple, list) else [returned]
+        out[...] = first
+        return pack([out, *others])
+
+    return into_out

@@ -97,6 +97,10 @@ class CupyArrays(Framework):
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
 
+    def stream(self, device: str) -> Callable[[], int]:
+        index = int(device.partition(":")[2])
+        return lambda: cupy.cuda.get_current_stream(index).ptr
+
     def missing(self, device: str) -> str | None:
         if device == "cpu":
             return "cupy arrays cannot be on the cpu"

@@ -88,6 +88,10 @@ class Framework(ABC):
         """Why this framework cannot use `device` here."""
         return None if device == "cpu" else f"{self.name} arrays cannot be on {device}"
 
+    def stream(self, device: str) -> Callable[[], int]:
+        """A function that returns the handle of the current stream on a GPU such as "cuda:0"."""
+        raise TypeError(f"{self.name} arrays cannot be on {device}")
+
     def tracks_gradient(self, array: Array) -> bool:
         """Whether a result computed from `array` must carry a gradient."""
         return False

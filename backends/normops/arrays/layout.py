@@ -35,6 +35,11 @@ class Layout:
         return all(outer == size * inner for (_, outer), (size, inner) in pairs)
 
     @property
+    def broadcast(self) -> bool:
+        """Whether several elements share one place."""
+        return any(n > 1 and not s for n, s in zip(self.shape, self.strides, strict=True))
+
+    @property
     def memory_order(self) -> tuple[int, ...]:
         """The axes from the outermost in memory to the innermost.
 

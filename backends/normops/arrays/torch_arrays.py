@@ -149,6 +149,10 @@ class TorchArrays(Framework):
             return "this build of torch has no CUDA: see pytorch.org/get-started"
         return "torch finds no CUDA device"
 
+    def stream(self, device: str) -> Callable[[], int]:
+        index = int(device.partition(":")[2])
+        return lambda: torch.cuda.current_stream(index).cuda_stream
+
     def tracks_gradient(self, array: Array) -> bool:
         return bool(array.requires_grad) and torch.is_grad_enabled()
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from normops.arrays import DTYPES, Array
-from normops.interface.problem import Kernel, Problem
+from normops.interface.limits import Limits
+from normops.interface.problem import Kernel, Operands, Problem
 from normops.operations import DIRECTIONS, Op
 from normops.runtime import threads
 
@@ -16,8 +17,11 @@ from normops.runtime import threads
 def takes_form(ops: Collection[str], options: Collection[str], op: Op) -> bool:
     """Whether a backend that lists these operations and options takes `op` in its form."""
     # A kernel for a float32 stream also takes the calls in which the data is no narrower.
-    labels = op.label, op.given(residual="float32").label
-    return any(label in ops for label in labels) or (op.name in ops and set(op.form) <= {*options})
+    if op.label in ops or op.given(residual="float32").label in ops:
+        return True
+    if op.whole is not op:  # Any kernel can be called without a parameter.
+        return takes_form(ops, options, op.whole)
+    return op.name in ops and set(op.form) <= {*options}
 
 
 class Backend(ABC):
@@ -49,6 +53,14 @@ class Backend(ABC):
     """Whether the harness includes it when no backend is named."""
     compile_seconds: float = 0.0
     """How long a first call may spend compiling. The harness adds it to its time limit."""
+    limits: Limits = Limits()
+    """The harness draws its cases to fit them."""
+    overwrites: tuple[str, ...] = ()
+    """The operands that the call from a `Wrapper`'s `bind` may write to, and may return."""
+    interpreted: bool = False
+    """Whether it runs in an interpreter here, so that it is checked briefly and never timed."""
+    notes: tuple[str, ...] = ()
+    """Sentences for its verdict, such as what it was recognised as."""
 
     @abstractmethod
     def plan(self, problem: Problem) -> Kernel:
@@ -76,7 +88,13 @@ class Backend(ABC):
         ]:
             if value not in taken:
                 return f"takes {', '.join(taken)}, not {value}"
-        return None
+        for name in self.overwrites:
+            if name in problem.layouts and problem.layouts[name].broadcast:
+                return f"overwrites {name}, which therefore cannot be broadcast"
+        return self.limits.refusal(problem.rows, problem.width)
+
+    def check_bounds(self, op: Op, operands: Mapping[str, Array], eps: float) -> None:  # noqa: B027
+        """Raise `OutOfBoundsError` if this call reaches outside its arrays. Most cannot tell."""
 
     def set_threads(self, count: int) -> None:
         """Use `count` CPU threads from now on."""
@@ -84,7 +102,7 @@ class Backend(ABC):
 
     @property
     def source(self) -> object:
-        """The class or function whose file, or package, identifies this backend's version."""
+        """What identifies its version: a class or function, by its file or package; or a digest."""
         return type(self)
 
 
@@ -98,4 +116,12 @@ class Wrapper(Backend):
         """Return the library's own call. Work done here, such as a forward pass, is not timed."""
 
     def plan(self, problem: Problem) -> Kernel:
-        return lambda operands, eps, out: self.bind(problem.op, operands, eps)()
+        framework, layouts = problem.framework, problem.layouts
+        spoilt = [name for name in self.overwrites if name in layouts]
+
+        def kernel(operands: Operands, eps: float, out: Array) -> Any:
+            """The library's functions never change their arguments."""
+            copies = {n: framework.dense(operands[n], layouts[n].dtype) for n in spoilt}
+            return self.bind(problem.op, operands | copies, eps, out)()
+
+        return kernel

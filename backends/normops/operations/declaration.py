@@ -35,6 +35,8 @@ class Operand:
     dtype: Dtype = Dtype.DATA
     neutral: float | None = None
     """The value that is the same as leaving it out. An operand without one is required."""
+    needs: tuple[str, ...] = ()
+    """The options that must be on for the operation to have it."""
 
     @property
     def per_column(self) -> bool:
@@ -57,6 +59,8 @@ class Op:
     """Whether the row's mean is subtracted."""
     form: Mapping[str, Any] = field(default_factory=dict)
     """The options that are not at their defaults."""
+    plain: Op | None = None
+    """The operation as it was declared, if this is another form of it."""
 
     def __post_init__(self) -> None:
         self.inputs = tuple(operand.name for operand in self.operands)
@@ -90,7 +94,14 @@ class Op:
         """The same operation, with these options changed."""
         merged = {**self.form, **values}
         checked = [(o, o.check(merged[o.name])) for o in self.options if o.name in merged]
-        return _in_form(self, tuple((o.name, value) for o, value in checked if value != o.default))
+        form = tuple((o.name, value) for o, value in checked if value != o.default)
+        return _in_form(self.plain or self, form)
+
+    @property
+    def whole(self) -> Op:
+        """The same form, with the parameters that this one leaves out."""
+        off = [name for name, value in self.form.items() if value is False]
+        return self.given(**dict.fromkeys(off, True)) if off else self
 
     def operand(self, name: str) -> Operand:
         """The operand or result of that name."""
@@ -109,7 +120,14 @@ class Op:
 
 @functools.lru_cache(maxsize=1024)
 def _in_form(op: Op, form: tuple[tuple[str, Any], ...]) -> Op:
-    return op if dict(form) == op.form else replace(op, form=dict(form))
+    off = {name for name, value in form if value is False}
+    operands, results = (
+        tuple(each for each in own if off.isdisjoint(each.needs))
+        for own in (op.operands, op.results)
+    )
+    return (
+        replace(op, operands=operands, results=results, form=dict(form), plain=op) if form else op
+    )
 
 
 def unpack(results: Any) -> tuple[Any, ...]:

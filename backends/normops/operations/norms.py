@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from normops.operations.declaration import Dtype, Op, Operand, Shape
-from normops.operations.options import AXIS, NDIMS, OFFSET, RESIDUAL
+from normops.operations.options import AFFINE, AXIS, BIAS, NDIMS, OFFSET, RESIDUAL
 
 X, Y, DY = Operand("x"), Operand("y"), Operand("dy")
-GAMMA = Operand("gamma", Shape.PER_COLUMN, Dtype.PARAMETER, neutral=1.0)
-BETA = Operand("beta", Shape.PER_COLUMN, Dtype.PARAMETER, neutral=0.0)
-DGAMMA, DBETA = (Operand(name, Shape.PER_COLUMN, Dtype.PARAMETER) for name in ("dgamma", "dbeta"))
+GAMMA = Operand("gamma", Shape.PER_COLUMN, Dtype.PARAMETER, neutral=1.0, needs=("affine",))
+BETA = Operand("beta", Shape.PER_COLUMN, Dtype.PARAMETER, neutral=0.0, needs=("affine", "bias"))
+DGAMMA, DBETA = (replace(each, name=f"d{each.name}", neutral=None) for each in (GAMMA, BETA))
 ADDEND, SUM = Operand("residual", dtype=Dtype.STREAM), Operand("sum", dtype=Dtype.STREAM)
 # A backward's x is what the forward normalised, so after a residual it is the sum.
 SAVED_X, DRESIDUAL, DX = (Operand(name, dtype=Dtype.STREAM) for name in ("x", "dresidual", "dx"))
@@ -30,7 +31,7 @@ def _norm(name: str, centred: bool, fused: bool) -> Iterator[Op]:
         function=name,
         operands=(X, *[ADDEND] * fused, GAMMA, *[BETA] * centred),
         results=(Y, *[SUM] * fused),
-        options=(NDIMS, AXIS, OFFSET, *[RESIDUAL] * fused),
+        options=(NDIMS, AXIS, OFFSET, *[RESIDUAL] * fused, *[BIAS] * centred, AFFINE),
         centred=centred,
     )
     yield Op(
@@ -39,7 +40,7 @@ def _norm(name: str, centred: bool, fused: bool) -> Iterator[Op]:
         function=f"{name.removeprefix('add_')}_backward",
         operands=(DY, SAVED_X, GAMMA, *[DRESIDUAL] * fused),
         results=(DX, DGAMMA, *[DBETA] * centred),
-        options=(NDIMS, AXIS, OFFSET, RESIDUAL),
+        options=(NDIMS, AXIS, OFFSET, RESIDUAL, *[BIAS] * centred, AFFINE),
         centred=centred,
     )
 

@@ -64,6 +64,17 @@ def _residual(value: Any) -> str | None:
     return value  # type: ignore[no-any-return]
 
 
+def _switch(name: str) -> Option:
+    """An option that is on unless it is set to False."""
+
+    def check(value: Any) -> bool:
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
+        return value
+
+    return Option(name, True, check, lambda text: bool(["false", "true"].index(text.lower())))
+
+
 NDIMS = Option("ndims", 1, _ndims, int, "int")
 """How many trailing axes are normalised together. They are merged before a backend sees them."""
 AXIS = Option("axis", None, _axis, int, "int?")
@@ -72,3 +83,7 @@ OFFSET = Option("offset", 0.0, _offset, float, "float")
 """The scale is offset + gamma."""
 RESIDUAL = Option("residual", None, _residual, str)
 """The dtype of the residual stream, where it is wider than that of the data."""
+BIAS = _switch("bias")
+"""Without it, the operation has no beta and no dbeta."""
+AFFINE = _switch("affine")
+"""Without it, the operation has neither gamma nor beta, nor their gradients."""

@@ -128,7 +128,7 @@ def gamma_or_neutral(op: Op, operands: Mapping[str, Array]) -> Array:
     x, gamma = operands["x"], operands.get("gamma")
     if gamma is not None:
         return gamma
-    return x.new_full((x.shape[-1 if op.axis is None else op.axis],), op.neutral("gamma"))
+    return x.new_full((x.shape[-1 if op.axis is None else op.axis],), op.whole.neutral("gamma"))
 
 
 def leaf(tensor: Array) -> Array:

@@ -32,6 +32,7 @@ def check(backends: Any, given: Mapping[str, Any], out: Path | None, in_process:
     if settings.input and settings.kinds:
         raise UsageError("--input is checked in place of the kinds; leave out --kind")
     setup = steps.set_up(settings, objects, in_process)
+    settings = setup.settings
     for file in setup.given.values():
         if not file.replay and not file.arrays["x"].size:
             raise UsageError(f"{file.name} holds no values to check")

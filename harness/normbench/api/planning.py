@@ -17,7 +17,9 @@ from normbench.errors import UsageError
 from normbench.hosts.host import Inventory, Task
 from normbench.records.results import FAILED, Finding
 from normbench.records.summary import bears_on
+from normbench.records.tuned_names import untuned
 from normbench.timing.measurement import Entry
+from normbench.workers.messages import Description
 from normbench.workers.pool import labelled
 from normops.arrays import DTYPES
 from normops.operations import DIRECTIONS, find
@@ -34,7 +36,7 @@ def require(named: Sequence[str], settings: Settings, inventories: Sequence[Inve
             raise UsageError(failures[0].detail)
         found = [s.described[label].devices for s in inventories if label in s.described]
         reasons = [why for each in found for d, why in each.items() if not devices or d in devices]
-        if spec in named and found and all(reasons):
+        if (spec in named or untuned(spec) in named) and found and all(reasons):
             reason = reasons[0] if reasons else f"it runs on {', '.join(found[0])} only"
             raise UsageError(f"{label} cannot run here: {reason}")
     for device in devices:
@@ -62,10 +64,11 @@ def blocks(
         return tuple(dict.fromkeys(found or [default]))
 
     picky = [d for d in named if not d.tight] or named  # The project's own take everything.
+    single = [d.ops for d in named if len(d.ops) == 1]  # Any others are there to compare with.
     # The author of a function on tensors is the author of its backward too.
     with_backward = not timing and any(d.backward_by_autograd for d in named)
     defaults = Axes(
-        ops=usual("layer_norm", [d.ops for d in picky]),
+        ops=usual("layer_norm", single or [d.ops for d in picky]),
         directions=DIRECTIONS if with_backward else usual("forward", [d.directions for d in picky]),
         dtypes=usual("float32", [d.dtypes for d in picky]) if timing else tuple(DTYPES),
         layouts=("contiguous",),
@@ -74,8 +77,30 @@ def blocks(
         threads=(min(256, *(inventory.machine.cores for inventory in inventories)),),
     )
     if not given:
-        return [block.over(defaults) for block in settings.blocks]
-    return [b for file in given.values() for b in _blocks_of(file, settings, defaults, timing)]
+        return [in_their_forms(block.over(defaults), named) for block in settings.blocks]
+    return [
+        block if file.replay else in_their_forms(block, named)
+        for file in given.values()
+        for block in _blocks_of(file, settings, defaults, timing)
+    ]
+
+
+def in_their_forms(block: Axes, named: Sequence[Description]) -> Axes:
+    """A plain name also stands for the one form of that operation in which a backend takes it."""
+    ops = []
+    for op in block.ops:
+        forms = [form for d in named for form in d.forms_for(op)]
+        wanted = not forms or any(len(d.ops) == 1 and d.knows(find(op)) for d in named)
+        ops += [op] * wanted + forms
+    return block.model_copy(update={"ops": tuple(dict.fromkeys(ops))})
+
+
+def with_fixed_eps(settings: Settings, inventories: Sequence[Inventory]) -> Settings:
+    """If no eps was asked for, and the backends that have a fixed one agree, all are given it."""
+    fixed = {d.limits.eps for each in inventories for d in each.described.values()} - {None}
+    if len(fixed) != 1 or "eps" in settings.model_fields_set:
+        return settings
+    return settings.model_copy(update={"eps": fixed.pop()})
 
 
 def _blocks_of(file: InputFile, settings: Settings, defaults: Axes, timing: bool) -> list[Axes]:
@@ -107,7 +132,8 @@ def subjects(filled: Iterable[Axes]) -> list[tuple[str, str, str, str]]:
 
 def before_timing(settings: Settings, filled: Sequence[Axes]) -> CheckPlan:
     """What `run` checks."""
-    kinds = corpus.select(("core" if settings.against else "examples", *settings.kinds))
+    thorough = settings.against or settings.params
+    kinds = corpus.select(("core" if thorough else "examples", *settings.kinds))
     return CheckPlan(subjects(filled), kinds, settings.eps, settings.seed, settings.strict)
 
 
@@ -142,7 +168,7 @@ def tasks(
         Task(
             workload,
             _baselines(settings, inventories, workload),
-            _barred(examples, workload),
+            _spoilt_by_tuning(findings, workload) | _barred(examples, workload),
             {f.backend: (f.bias, f.detail) for f in biased if f.bias and bears_on(f, workload)},
         )
         for workload in workloads
@@ -160,9 +186,23 @@ def _baselines(
         for inventory in inventories
         for label, d in inventory.described.items()
         if d.runs_on(workload.device) and (d.writes_out or workload.mode != "out")
+        if not d.interpreted
     ]
     earlier = settings.earlier_names(able).values()
     return tuple([label for label in (*earlier, *_PREFERRED_BASELINES, *able) if label in able][:1])
+
+
+def _spoilt_by_tuning(findings: Sequence[Finding], workload: Workload) -> dict[str, Entry]:
+    """The choices of parameters that fail a kind which another choice passes."""
+    own = [f for f in findings if bears_on(f, workload) and untuned(f.backend) != f.backend]
+    passed = {(untuned(f.backend), f.direction, f.kind) for f in own if f.status == "ok"}
+    return {
+        f.backend: Entry(
+            f.status, f"on {f.kind}, {f.detail}", f.grade, f.error_units, reason=f.reason
+        )
+        for f in reversed(own)
+        if f.fails and f.status in FAILED and (untuned(f.backend), f.direction, f.kind) in passed
+    }
 
 
 def _barred(examples: Sequence[Finding], workload: Workload) -> dict[str, Entry]:

@@ -45,7 +45,8 @@ def run(
     settings = _settings(preset, options, earlier)
     if not settings.against and settings.fail_above is not None:
         raise UsageError("--fail-above needs a revision; add --against")
-    setup = steps.set_up(settings, objects)
+    setup = steps.set_up(settings, objects, remote=address is not None)
+    settings = setup.settings
     with contextlib.ExitStack() as stack:
         old = stack.enter_context(revisions.earlier(labelled(settings.backends), settings.against))
         setup, writer = replace(setup, earlier=old), stack.enter_context(claim("run", out, resume))
@@ -53,6 +54,7 @@ def run(
         with contextlib.closing(hosts):
             named = [*options.get("backends", ()), *options.get("baseline", ())]
             planning.require(named, settings, hosts.inventories)
+            setup = replace(setup, settings=planning.with_fixed_eps(settings, hosts.inventories))
             try:
                 _sweep(hosts, setup, writer, earlier)
             except KeyboardInterrupt as interruption:

@@ -9,30 +9,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from normbench.api import tuning
 from normbench.cases import corpus, input_files
 from normbench.checking.checker import CheckPlan
 from normbench.config.settings import Settings
-from normbench.errors import UsageError
 from normbench.hosts.cluster import Cluster
 from normbench.hosts.host import Host, Setup
 from normbench.records.results import FAILED, Checks, Finding
+from normbench.records.tuned_names import parameters_of, untuned
 from normbench.report import progress
 from normbench.store.environment import FORMAT_VERSION, BackendRecord, Environment, HostRecord
 from normbench.store.writer import Writer
 from normbench.version import __version__
-from normbench.workers.backend_file import split
+from normbench.workers import spelling
 from normbench.workers.objects import Pickled
 from normbench.workers.pool import labelled
 
 
-def set_up(settings: Settings, objects: Mapping[str, Any], in_process: bool = False) -> Setup:
+def set_up(
+    settings: Settings, objects: Mapping[str, Any], in_process: bool = False, remote: bool = False
+) -> Setup:
+    """Its settings have a backend for each combination of parameters."""
     for spec in (*settings.backends, *settings.baseline):
-        if spec.endswith(".py"):
-            raise UsageError(f"name the function too, as in {spec}:layer_norm")
-        if (place := split(spec)) and not place[0].is_file():
-            raise UsageError(f"backend {spec}: there is no file {place[0]}")
+        if untuned(spec) not in objects:
+            spelling.require_known(spec, remote)
     sent = {name: each if in_process else Pickled.of(name, each) for name, each in objects.items()}
-    return Setup(settings, input_files.read_all(settings.input), in_process, objects=sent)
+    setup = Setup(settings, input_files.read_all(settings.input), in_process, objects=sent)
+    return tuning.expanded(setup)
 
 
 def environment(command: str, setup: Setup, hosts: Host | Cluster, cases: int = 0) -> Environment:
@@ -91,6 +94,7 @@ def _replay(f: Finding, spec: str, setup: Setup, folder: Path) -> str:
     settings, given = setup.settings, dict[str, Any]()
     if f.reproducer:
         given |= {"input": str(folder / f.reproducer), "strict": f.grade == "coarse"}
+        given["ops"] = settings.only_op or False
     else:
         if f.kind in corpus.KINDS:
             given["kinds"] = f.kind
@@ -102,8 +106,9 @@ def _replay(f: Finding, spec: str, setup: Setup, folder: Path) -> str:
     given["threads"] = bool(settings.threads) and settings.threads[0]
     given["timeout"] = f.status == "timeout" and settings.timeout
     given = {key: value for key, value in given.items() if value is not False}
-    if spec in setup.objects:
-        return f"normbench.check({spec}, {', '.join(f'{k}={v!r}' for k, v in given.items())})"
+    if (name := untuned(spec)) in setup.objects:
+        given |= {"params": parameters_of(spec)} if name != spec else {}
+        return f"normbench.check({name}, {', '.join(f'{k}={v!r}' for k, v in given.items())})"
     words = ["normbench", "check", "--backend", spec]
     for key, value in given.items():
         words += [f"--{key if key == 'threads' else key.removesuffix('s')}"]

@@ -247,6 +247,7 @@ BY_SYMPTOM = {
     "inputs-intact": "The kernel works in place, or uses an operand as scratch.",
     "earlier-results": "One output buffer is handed out again while the caller still holds it.",
     "examples": "The formula differs from the documented one.",
+    "out-of-bounds": "A loop bound, a vector's tail or an offset reaches outside the array.",
 }
 """What was seen directly, whatever the kind."""
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, astuple, dataclass, field, replace
@@ -10,11 +12,12 @@ from dataclasses import asdict, astuple, dataclass, field, replace
 from normbench.cases import corpus, reproducers
 from normbench.cases.corpus import Case, Kind
 from normbench.cases.corpus.kinds import CaseMaker
-from normbench.checking import coverage, shrinking
+from normbench.checking import coverage, fitting, interpreting, keywords, shrinking
 from normbench.checking.causes import BY_REASON
 from normbench.checking.coverage import Named
 from normbench.checking.diagnosis import likely_cause
 from normbench.checking.headlines import headlines
+from normbench.checking.interpreting import Allowance
 from normbench.checking.runner import Runner
 from normbench.checking.trial import Trial, attempt
 from normbench.records.results import (
@@ -62,12 +65,17 @@ class _Tally:
     worst: tuple[Case, Trial] | None = None
     graded: int = 0
     declined: int = 0
+    left_out: int = 0
     units: float = 0.0
     reason: str = ""
     """For those units, if they are of a wrong result."""
     nan_rows: bool = False
     missed: str = ""
     """Why a case did not run, though the backend's declaration admits it."""
+
+    def leave_out(self, case: Case) -> None:
+        self.left_out += 1
+        self.worst = self.worst or (case, Trial("unsupported", detail=interpreting.TOO_LARGE))
 
     def add(self, case: Case, trial: Trial) -> None:
         self.graded += bool(trial.grade)
@@ -95,9 +103,14 @@ class Checker:
     _apart: dict[tuple[Subject, str], tuple[float, float]] = field(default_factory=dict)
     _failures: dict[Finding, tuple[Case, Trial]] = field(default_factory=dict)
     _runners: dict[Subject, Runner] = field(default_factory=dict)
+    _allowances: dict[str, Allowance] = field(default_factory=dict)
 
     def run(self, advance: Callable[[str], None] = lambda text: None) -> Checks:
         plan, findings = self.plan, list[Finding]()
+        for label, d in self.described.items():
+            if d.interpreted:
+                taken = [d.takes(find(op, way), dtype) for _, op, way, dtype in plan.subjects]
+                self._allowances[label] = Allowance(sum(taken) * len(plan.kinds))
         for kind, subject in itertools.product(plan.kinds, plan.subjects):
             advance(kind.name)
             findings += self._examine(kind, *subject)
@@ -110,14 +123,18 @@ class Checker:
             for (subject, other), (plain, core) in self._apart.items()
         ]
         findings = coverage.concluded(findings, self.described, plan.named)
-        return Checks(findings, [p for f in sound for p in self._properties(f)], differences)
+        properties = [p for f in sound for p in self._properties(f)]
+        notes = {label: own for label, d in self.described.items() if (own := _notes(d))}
+        return Checks(findings, properties, differences, notes=notes)
 
     def _runner(self, of: Subject) -> Runner:
         subject, plan = Subject(*astuple(of)[:5]), self.plan
         if subject not in self._runners:
             op = find(of.op, of.direction)
             make = CaseMaker("properties", op, of.dtype, plan.eps, plan.seed, of.device)
-            self._runners[subject] = Runner(self.workers[of.backend], make)
+            self._runners[subject] = Runner(
+                self.workers[of.backend], make, self.described[of.backend]
+            )
         return self._runners[subject]
 
     def _examine(self, kind: Kind, device: str, *what: str) -> Iterable[Finding]:
@@ -131,27 +148,48 @@ class Checker:
         excused = {label: self._excuse(label, op, dtype) for label in tallies}
         active = {label: self.workers[label] for label in tallies if not excused[label]}
         applies = False
+        for label in active.keys() & self._allowances.keys():
+            self._allowances[label].begin_kind()
         for case in corpus.cases(kind, op, dtype, plan.eps, plan.seed, device):
             applies = True
             if not active:
                 break
-            trials, apart = attempt(case, active, device, pairwise=kind.core)
-            for label, trial in trials.items():
-                taken = case
-                if trial.status == "unsupported" and not kind.from_file:
-                    taken, trial = self._runner(Subject(label, device, *what)).refitted(case, trial)
-                tallies[label].add(taken, trial)
-                if trial.fatal and trial.status in FAILED:
-                    self._deaths[label] += _PATIENCE // 2 if trial.status == "timeout" else 1
-                    del active[label]
-            for (label, other), units in apart.items():
-                key = Subject(label, device, *what), other
-                plain, core = self._apart.get(key, (0.0, 0.0))
-                self._apart[key] = max(plain, units * (kind.name == "ordinary")), max(core, units)
+            for fitted, labels in self._fitted(case, kind, list(active), tallies).items():
+                start, workers = time.monotonic(), {label: active[label] for label in labels}
+                trials, apart = attempt(fitted, workers, device, pairwise=kind.core)
+                for label, trial in trials.items():
+                    taken, subject = fitted, Subject(label, device, *what)
+                    if trial.status == "unsupported" and not kind.from_file:
+                        taken, trial = self._runner(subject).refitted(fitted, trial)
+                    tallies[label].add(taken, trial)
+                    if label in self._allowances:
+                        self._allowances[label].spend(time.monotonic() - start)
+                    if trial.fatal and trial.status in FAILED:
+                        self._deaths[label] += _PATIENCE // 2 if trial.status == "timeout" else 1
+                        del active[label]
+                for (label, other), units in apart.items():
+                    key = Subject(label, device, *what), other
+                    plain, core = self._apart.get(key, (0.0, 0.0))
+                    plain = max(plain, units * (kind.name == "ordinary"))
+                    self._apart[key] = plain, max(core, units)
         for label, tally in tallies.items() if applies else ():
             status, detail = excused[label] or ("ok", "")
             base = Finding(label, device, *(name, direction, dtype), kind.name, kind.tier, status)
             yield self._concluded(base, tally) if tally.worst else replace(base, detail=detail)
+
+    def _fitted(
+        self, case: Case, kind: Kind, labels: Sequence[str], tallies: Mapping[str, _Tally]
+    ) -> dict[Case, list[str]]:
+        """The case within each backend's limits. Those that get the same one share its oracle."""
+        found: dict[Case, list[str]] = {}
+        within = functools.cache(lambda limits: fitting.within(case, limits, kind.from_file))
+        for label in labels:
+            fitted, allowance = within(self.described[label].limits), self._allowances.get(label)
+            if fitted and allowance and not (fitted := allowance.admitted(fitted, kind)):
+                tallies[label].leave_out(case)
+            if fitted:
+                found.setdefault(fitted, []).append(label)
+        return found
 
     def _excuse(self, label: str, op: Op, dtype: str) -> tuple[str, str] | None:
         if not self.described[label].takes(op, dtype):
@@ -179,17 +217,19 @@ class Checker:
             reason=trial.reason or tally.reason,
             relative_error=trial.verdict.relative_error if trial.status == "ok" else None,
             declined=tally.declined,
+            left_out=tally.left_out,
         )
         if trial.status not in ("ok", *FAILED):
             due = tally.missed and (base.tier == "core" or base.kind in self.plan.named.kinds)
             return replace(finding, status=INCOMPLETE, detail=tally.missed) if due else finding
         if trial.status == "ok" and self._deaths[base.backend] < _PATIENCE:
-            conventions = f"{self._runner(base).sum_convention} {NAN_ROWS * tally.nan_rows}"
+            conventions = f"{self._runner(base).conventions} {NAN_ROWS * tally.nan_rows}"
             finding = replace(self._with_bias(finding), conventions=conventions.strip())
         if not (trial.falls_short(least) or (least == "tight" and finding.reason == "bias")):
             return finding
         if trial.status in FAILED:
             cause = likely_cause(case, trial, self._runner(base).passes)
+            cause = f"{cause} {keywords.advice(case, trial, cause, self._runner(base))}".strip()
         else:
             promise = f"It must be tight, and is only {finding.grade}." * (least == "tight")
             cause = f"{promise} {BY_REASON.get(finding.reason, '')}".strip()
@@ -238,3 +278,13 @@ class Checker:
         alive = f.status == "ok" and self._deaths[f.backend] < _PATIENCE
         if alive and (observed := self._runner(f).bits()):
             yield Property(f.backend, f.device, f.op, f.direction, f.dtype, *observed)
+
+
+def _notes(d: Description) -> list[str]:
+    fixed = d.limits.eps is not None and not any("eps" in note for note in d.notes)
+    found = [*d.notes, *[f"Its cases have its fixed eps of {d.limits.eps or 0:g}."] * fixed]
+    if d.limits.max_rows:
+        found.append(f"Its cases have at most {d.limits.max_rows:,} rows.")
+    if d.limits.width_multiple > 1:
+        found.append(f"Its cases have widths that are multiples of {d.limits.width_multiple}.")
+    return found + [interpreting.NOTE] * d.interpreted

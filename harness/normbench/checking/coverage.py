@@ -71,8 +71,9 @@ def _gaps(
     description: Description, findings: Sequence[Finding], named: Named
 ) -> Iterator[tuple[str, str]]:
     """Each named thing that had no case, and why, unless its findings say so themselves."""
+    ops = [form for op in named.ops for form in description.forms_for(op) or [op]]
     for column, names, taken in [
-        ("op", named.ops, [op for op in named.ops if description.knows(find(op))]),
+        ("op", ops, [op for op in ops if description.knows(find(op))]),
         ("direction", named.directions, description.directions),
         ("kind", named.files, named.files),
     ]:

@@ -12,6 +12,11 @@ from normbench.oracle.formulas import as_rows, rounded_sum
 from normbench.oracle.grading import Element
 from normops.arrays import DTYPES, Array, accumulator
 
+# These three may be conventions, and not mistakes.
+FROM_ONE, NO_BETA = "gamma is taken as an offset from 1.", "beta is not added."
+FIXED_EPS = "eps is fixed at {:g}."
+
+_USUAL_EPS = (1e-5, 1e-6, 1e-8, 1e-12, 1e-3, 1e-4, 1e-7)
 _MOST_ELEMENTS = 1 << 18
 _ARITHMETIC = 1e-4
 """The relative error that a kernel's sums may add to its formula."""
@@ -127,6 +132,12 @@ def _gradient_mistakes(step: Inputs, output: str) -> Iterator[tuple[str, Array]]
 
     if output == "dx":
         yield "dresidual is not added to dx.", dx(g)
+        yield FROM_ONE, dx(g + dy) + dresidual
+        for fixed in _USUAL_EPS:
+            other = 1 / np.sqrt(variance + fixed)
+            inner = g - centred * g.mean(1, keepdims=True)
+            inner -= deviation * other * other * (g * deviation).mean(1, keepdims=True)
+            yield FIXED_EPS.format(fixed), other * inner + dresidual
         yield "dresidual is added to dy. Add it to dx, last.", dx(g + dresidual)
         for cause, mistaken in [
             ("dy is not multiplied by gamma.", dx(dy)),
@@ -141,6 +152,8 @@ def _gradient_mistakes(step: Inputs, output: str) -> Iterator[tuple[str, Array]]
             yield cause, mistaken + dresidual
         return
     factor = xhat if output == "dgamma" else 1
+    for fixed in _USUAL_EPS if output == "dgamma" else ():
+        yield FIXED_EPS.format(fixed), (dy * deviation / np.sqrt(variance + fixed)).sum(0)
     yield f"{output} is a mean over the rows. It must be their sum.", (dy * factor).mean(0)
     yield f"{output} sums dy * gamma, where it needs dy.", (g * factor).sum(0)
     if centred:
@@ -155,11 +168,11 @@ def _mistakes(step: Inputs) -> Iterator[tuple[str, Array]]:
     yield "The result is x itself.", x
     yield "gamma is not applied.", xhat + beta
     if op.centred:
-        yield "beta is not added.", gamma * xhat
+        yield NO_BETA, gamma * xhat
         yield "Neither gamma nor beta is applied.", xhat
         yield "gamma and beta are swapped.", beta * xhat + gamma
         yield "beta is added before gamma is applied.", gamma * (xhat + beta)
-    yield "gamma is taken as an offset from 1.", (1 + gamma) * xhat + beta
+    yield FROM_ONE, (1 + gamma) * xhat + beta
     if op.offset:
         yield "The offset is not added to gamma.", (gamma - op.offset) * xhat + beta
     unbiased = variance * width / max(1, width - 1)
@@ -171,7 +184,7 @@ def _mistakes(step: Inputs) -> Iterator[tuple[str, Array]]:
             "The standard deviation uses d - 1, and eps is outside the root.",
             np.sqrt(unbiased) + eps,
         ),
-        *((f"eps is fixed at {e:g}.", np.sqrt(variance + e)) for e in (1e-5, 1e-6, 1e-8, 1e-12)),
+        *((FIXED_EPS.format(fixed), np.sqrt(variance + fixed)) for fixed in _USUAL_EPS),
         ("eps is a floor for the variance. Add it instead.", np.sqrt(np.maximum(variance, eps))),
         ("The square root is missing.", variance + eps),
     ]:

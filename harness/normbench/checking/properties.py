@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from normbench.cases.inputs import Inputs, Placed
 from normbench.cases.values import cast, laid_out
 from normbench.oracle import bias
 from normbench.oracle.formulas import as_rows, expect
-from normbench.records.results import ROUNDED_SUM, UNROUNDED_SUM
+from normbench.records.results import ROUNDED_SUM, ROUNDED_XHAT, UNROUNDED_SUM, UNROUNDED_XHAT
 from normbench.workers.buffers import all_same
 from normbench.workers.messages import Results
 from normbench.workers.process import Worker
@@ -34,24 +34,40 @@ def bias_cases(make: CaseMaker) -> Iterator[Case]:
         yield make.case("stepped x", make.call(operands, x=laid_out(operands["x"], "stepped")))
 
 
-def sum_case(make: CaseMaker) -> Case:
-    """A fused forward in which rounding x + residual loses much."""
+def rounding_cases(make: CaseMaker) -> Iterator[tuple[Case, Callable[[Inputs, Results], str]]]:
+    """Cases that show where a forward rounds, each with the function that reads its results."""
     shape = (1, 16, VECTOR_WIDTH)
-    return make.case(
-        "a sum that rounds", make.call(make.ordinary(*shape), residual=np.full(shape, 50))
-    )
+    if "residual" in make.op.inputs:
+        step = make.call(make.ordinary(*shape), residual=np.full(shape, 50))
+        yield make.case("a sum that rounds", step), _sum_convention
+    if make.half and not make.backward and "gamma" in make.op.inputs:
+        yield make.of("no shift", make.normal(*shape), beta=np.zeros(shape[-1])), _xhat_convention
 
 
 @np.errstate(all="ignore")
-def sum_convention(step: Inputs, results: Results) -> str:
-    """Which form of the sum a kernel normalises, if y is clearly closer to one."""
-    y, errors = as_rows(results[0]).astype(np.float64), []
-    for round_sum in (True, False):
+def _sum_convention(step: Inputs, results: Results) -> str:
+    """Which form of the sum a kernel normalises."""
+    y, errors = as_rows(results[0]).astype(np.float64), {}
+    for name, round_sum in [(ROUNDED_SUM, True), (UNROUNDED_SUM, False)]:
         answers = [e for e in expect(step.op, step.arrays, step.eps, round_sum) if e.output == "y"]
-        errors.append(sum((np.abs(y[e.place] - e.value) / e.unit).sum() for e in answers))
-    if min(errors) > _CLEARLY * max(errors):
-        return ""
-    return ROUNDED_SUM if errors[0] < errors[1] else UNROUNDED_SUM
+        errors[name] = sum((np.abs(y[e.place] - e.value) / e.unit).sum() for e in answers)
+    return _clearly_least(errors)
+
+
+@np.errstate(all="ignore")
+def _xhat_convention(step: Inputs, results: Results) -> str:
+    """Whether a kernel rounds xhat to 16 bits before it applies gamma."""
+    rows = {name: array for name, array in step.arrays.items() if name not in PARAMETERS}
+    xhat = np.concatenate([e.value for e in expect(step.op, rows, step.eps) if e.output == "y"])
+    scale = step.arrays["gamma"].astype(np.float64) + step.op.offset
+    y, rounded = as_rows(results[0]).astype(np.float64), cast(xhat, step.dtype).astype(np.float64)
+    forms = {ROUNDED_XHAT: rounded, UNROUNDED_XHAT: xhat}
+    return _clearly_least({name: np.abs(y - form * scale).sum() for name, form in forms.items()})
+
+
+def _clearly_least(errors: dict[str, float]) -> str:
+    clear = min(errors.values()) < _CLEARLY * max(errors.values())
+    return min(errors, key=errors.__getitem__) * bool(clear)
 
 
 def batch_case(make: CaseMaker) -> Case:

@@ -39,7 +39,8 @@ class Trial:
 
     @classmethod
     def of(cls, failure: Failure) -> Trial:
-        symptom = failure.detail.partition(":")[0]
+        # The one fault that a worker judges itself is an access outside an array.
+        symptom = "out-of-bounds" if failure.status == "wrong" else failure.detail.partition(":")[0]
         found = cls(failure.status, detail=failure.detail, symptom=symptom)
         return replace(found, fatal=failure.fatal, declared=failure.declared)
 

@@ -30,7 +30,10 @@ def _option(usage: str, *text: str) -> Any:
     return Option(None, flag, metavar=takes or None, help=" ".join(text), show_default=False)
 
 
-BACKEND = _option("--backend B", "A registered name or path.py:name. Repeatable, as are all axes.")
+BACKEND = _option(
+    "--backend B", "A registered name, path.py:name or module:name. Repeatable, as are all axes."
+)
+PARAM = _option("--param NAME=V1,V2", "Make a backend of each value: a keyword, or a C macro.")
 OP = _option(
     "--op OP",
     "layer_norm (default), rms_norm, add_layer_norm, add_rms_norm or all. A form follows a colon,",
@@ -118,6 +121,7 @@ def list_backends(backends: Texts = BACKEND) -> None:
 @app.command()
 def check(
     backends: Texts = BACKEND,
+    params: Texts = PARAM,
     ops: Texts = OP,
     directions: Texts = DIRECTION,
     dtypes: Texts = DTYPE,
@@ -141,6 +145,7 @@ def run(
     config: str | None = CONFIG,
     shapes: Texts = SHAPE,
     backends: Texts = BACKEND,
+    params: Texts = PARAM,
     baseline: Texts = BASELINE,
     ops: Texts = OP,
     directions: Texts = DIRECTION,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import re
 import tomllib
 from collections.abc import Collection, Mapping
@@ -29,6 +30,8 @@ from normops.runtime.threads import MAX_THREADS
 
 MODES = {"cpu": ("warm", "cold", "out", "system"), "cuda": ("events", "graph")}
 MOST_AXES = 8
+MOST_CHOICES = 128
+"""Of tuning parameters. Each has processes of its own."""
 _PACKAGE = Path(__file__).parents[1]
 _CHECKED_RANK = 3
 _PRESETS = next(p for p in (_PACKAGE / "configs", _PACKAGE.parents[1] / "configs") if p.is_dir())
@@ -89,6 +92,24 @@ def _kinds(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
+def _parameters(given: Any) -> dict[str, tuple[str, ...]]:
+    """From a table, or from texts such as "block=32,64"."""
+    if not isinstance(given, Mapping):
+        texts, given = map(str, _listed(given)), {}
+        for name, _, rest in (text.partition("=") for text in texts):
+            given.setdefault(name.strip(), []).extend(rest.split(","))
+    found = {}
+    for name, listed in given.items():
+        values = listed if isinstance(listed, range) else _listed(listed)
+        found[name] = _distinct(tuple(str(value).strip() for value in values[: MOST_CHOICES + 1]))
+        words = all(re.fullmatch(r"[^\s,=\[\]()<>]+", value) for value in found[name])
+        if not (str(name).isidentifier() and found[name] and words):
+            raise ValueError(f"{name!r} needs a name, and numbers or words, as in block=32,64,128")
+    if math.prod(map(len, found.values())) > MOST_CHOICES:
+        raise ValueError(f"at most {MOST_CHOICES} combinations can be timed side by side")
+    return found
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
 Count = Annotated[int, Field(ge=1, le=MAX_THREADS)]
 
@@ -136,12 +157,19 @@ class Settings(Axes):
     timeout: float = Field(default=60.0, gt=0, le=1e6)
     budget: float = Field(default=10.0, gt=0)
     precision: float = Field(default=0.02, gt=0, lt=1)
+    params: Annotated[dict[str, tuple[str, ...]], BeforeValidator(_parameters)] = {}
     against: str = ""
     fail_above: float | None = Field(default=None, ge=0)
 
     @property
     def blocks(self) -> list[Axes]:
         return [block.over(self) for block in self.sweep] or [self]
+
+    @property
+    def only_op(self) -> str:
+        """The operation, if just one is named. A class is then taken to be that."""
+        ops = {op for block in self.blocks for op in block.ops or ("",)}
+        return ops.pop() if len(ops) == 1 else ""
 
     def earlier_names(self, labels: Collection[str]) -> dict[str, str]:
         """For each backend that has a revision to be held against, that one's name in results."""

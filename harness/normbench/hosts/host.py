@@ -18,18 +18,20 @@ from normbench.cases.workloads import Workload
 from normbench.checking.checker import Checker, CheckPlan
 from normbench.config.settings import Settings
 from normbench.machine import Gpu, Machine
-from normbench.records.results import REUSING, Checks
+from normbench.records.results import REUSING, THROUGH_ENGINE, Checks
+from normbench.records.tuned_names import parameters_of, untuned
 from normbench.timing.benchmark import Benchmark
 from normbench.timing.measurement import Entry, Measurement
 from normbench.timing.stopping import BLOCKS_IN_BUDGET, Rule
 from normbench.workers import allocator
 from normbench.workers.backend_file import split
 from normbench.workers.copy_limit import COPY
+from normbench.workers.loading import Choice
 from normbench.workers.messages import Description, Failure
 from normbench.workers.pool import ProcessOptions, WorkerPool, labelled
 from normbench.workers.process import Worker
 from normbench.workers.revision import OldBackend
-from normbench.workers.timer import Method
+from normbench.workers.timer import NEVER_TIMED, Method
 from normops import registry
 from normops.arrays import DTYPES
 from normops.runtime.threads import usable_cores
@@ -56,6 +58,11 @@ class Setup:
     """With `--against`: the backends as they were at that revision, by their names in results."""
     objects: Mapping[str, Any] = field(default_factory=dict)
     """The backends that were given as Python objects. For a worker process, they are pickled."""
+
+    def choice(self, place: str | OldBackend, spec: str) -> Choice:
+        """`place` is where a worker on this machine finds the backend that `spec` names."""
+        source = self.objects.get(untuned(spec), place)
+        return Choice(source, self.settings.only_op, parameters_of(spec))
 
 
 @dataclass(frozen=True)
@@ -100,9 +107,12 @@ class Host:
         self._folder = tempfile.TemporaryDirectory(prefix="normbench-") if setup.files else None
         places = {label: self._laid_out(label, spec) for label, spec in self.specs.items()}
         earlier = {label: replace(old, spec=places[label]) for label, old in setup.earlier.items()}
-        self.pool = WorkerPool(
-            {**places, **earlier, **setup.objects}, settings.timeout, setup.in_process
-        )
+        choices = {
+            label: setup.choice(place, self.specs[label])
+            for label, place in (places | earlier).items()
+        }
+        choices |= {n + THROUGH_ENGINE: replace(c, through_engine=True) for n, c in choices.items()}
+        self.pool = WorkerPool(choices, settings.timeout, setup.in_process)
         self._untimed = ProcessOptions(settings.threads[0] if settings.threads else usable_cores())
         self._reported: dict[str, dict[str, str]] = {}
         """The libraries that earlier measurements have told of."""
@@ -179,6 +189,14 @@ class Host:
             if label in inventory.broken or workload.device in inventory.described[label].devices
         }
         runners = [label for label, entry in entries.items() if entry.status == "ok"]
+        described = {label: inventory.described[label] for label in runners}
+        paying = [
+            n for n, d in described.items() if d.pays_engine and workload.direction != "forward"
+        ]
+        for label in (n for n in task.baselines if paying and n in runners):
+            if described[label].fits_engine:
+                entries[label + THROUGH_ENGINE] = Entry("ok")
+                runners.append(label + THROUGH_ENGINE)
         needed = workload.memory(len(runners))
         if needed + _ROOM_FOR_IDLE_WORKERS > machine.free_bytes():
             self.pool.stop()
@@ -193,7 +211,8 @@ class Host:
         elif runners:
             limit = None if settings.fail_above is None else 1 + settings.fail_above / 100
             rule = Rule(settings.budget, settings.precision, task.baselines, earlier, limit)
-            benchmark.run(workload.calls(settings.seed, self.setup.given.get(workload.input)), rule)
+            calls = workload.calls(settings.seed, self.setup.given.get(workload.input))
+            benchmark.run(calls, rule, {label: d.limits.eps for label, d in described.items()})
             entries |= {label: benchmark.entries[label] for label in runners}
         for label, (steps, detail) in task.biased.items():
             entries[label] = entries[label].biased(steps, detail)
@@ -207,6 +226,7 @@ class Host:
             allocator.terms(workload.mode),
             earlier,
             self._unreported(benchmark.libraries),
+            paying,
         )
 
     def _method(self, workload: Workload) -> Method:
@@ -244,12 +264,13 @@ class Host:
 
     def _excuse(self, label: str, workload: Workload) -> Entry | None:
         if failure := self._inventory.broken.get(label):
-            return Entry(
-                "unavailable" if failure.status == "unknown" else failure.status, failure.detail
-            )
+            status = "unavailable" if failure.status == "unknown" else failure.status
+            return Entry(status, failure.detail.partition("\n")[0].removesuffix(":"))
         description = self._inventory.described[label]
         if reason := description.devices[workload.device]:
             return Entry("unavailable", reason)
+        if description.interpreted:
+            return Entry("unsupported", NEVER_TIMED)
         for op in workload.ops:
             if not description.takes(op, workload.dtype):
                 return Entry(

@@ -16,7 +16,10 @@ INCOMPLETE = "incomplete"
 ASKED = "asked"
 """In place of a kind, for an operation, direction or device that was named and had no case."""
 ROUNDED_SUM, UNROUNDED_SUM, NAN_ROWS = "rounded-sum", "unrounded-sum", "nan-rows"
+ROUNDED_XHAT, UNROUNDED_XHAT = "rounded-xhat", "unrounded-xhat"
 """The conventions in which honest kernels differ."""
+THROUGH_ENGINE = "+autograd"
+"""Ends the name of a baseline whose backward is called through torch's autograd engine."""
 REUSING, SYSTEM = "reusing", "system"
 """Allocators: freed memory stays in the process and is used again; or it is left as it is."""
 GRADES = ("tight", "stable", "coarse", "wrong")
@@ -123,6 +126,8 @@ class Finding(Subject):
     """How many cases the backend did not take, in any form."""
     conventions: str = ""
     """Those that it follows where honest kernels differ, with spaces between."""
+    left_out: int = 0
+    """How many cases were too large or too slow for an interpreter."""
 
 
 @dataclass(frozen=True)
@@ -149,3 +154,5 @@ class Checks:
     differences: list[Difference] = field(default_factory=list)
     printed: dict[str, str] = field(default_factory=dict)
     """For each backend whose output was hidden, a note on that."""
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    """For each backend, sentences on how it was taken, such as what it was recognised as."""

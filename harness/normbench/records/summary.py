@@ -7,7 +7,16 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from normbench.records.results import FAILED, GRADES, INCOMPLETE, SYSTEM, Finding, Row, Subject
+from normbench.records.results import (
+    FAILED,
+    GRADES,
+    INCOMPLETE,
+    SYSTEM,
+    THROUGH_ENGINE,
+    Finding,
+    Row,
+    Subject,
+)
 
 NOISY = 0.10
 """A row is flagged if its rounds leave the ratio this uncertain."""
@@ -83,6 +92,7 @@ def contested(rows: Sequence[Row]) -> list[Row]:
 
 def baseline_text(rows: Sequence[Row]) -> str:
     names = list(dict.fromkeys(row.baseline for row in rows if row.baseline))
+    names = [n for n in names if not any(n == other + THROUGH_ENGINE for other in names)]
     return f"the fastest of {', '.join(names)}" if len(names) > 1 else "".join(names)
 
 
@@ -131,6 +141,21 @@ def unequal_terms(rows: Sequence[Row]) -> Iterator[str]:
         yield (
             f"{backend} has up to {most:,.0f} page faults a call in {counted(len(own), 'case')}"
             f"{despite}. Its time includes them."
+        )
+
+
+def engine_costs(rows: Sequence[Row]) -> Iterator[str]:
+    """A sentence for each baseline that was timed through autograd's engine too."""
+    times = {(row.case, row.backend): row.median_us for row in rows if row.median_us}
+    paying = (row for row in rows if row.baseline.endswith(THROUGH_ENGINE))
+    for twin, own in grouped(paying, lambda row: row.baseline).items():
+        plain = twin.removesuffix(THROUGH_ENGINE)
+        # The engine's cost is the same at any size, and noise hides it least in the quickest case.
+        slower, quicker = min((times[row.case, twin], times[row.case, plain]) for row in own)
+        yield (
+            f"The backward of {', '.join(grouped(own, lambda row: row.backend))} runs through "
+            f"autograd's engine, so its baseline is {twin}, which does too. That adds "
+            f"{max(0, slower - quicker):.0f} us to a call of {plain}."
         )
 
 

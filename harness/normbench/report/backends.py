@@ -9,7 +9,11 @@ from normbench.report.document import Block, Cell, Table, Text
 from normops.arrays import DTYPES
 from normops.operations import DIRECTIONS, OP_NAMES, OPS
 
-_OPTIONS = {option.name for op in OPS.values() for option in op.options} - {"ndims"}
+_OPTIONS = {option.name for op in OPS.values() for option in op.options} - {
+    "ndims",
+    "bias",
+    "affine",
+}
 _HEADERS = ("backend", "runs on", "operations", "options", "directions", "dtypes")
 
 

@@ -17,7 +17,7 @@ def failures(findings: Sequence[Finding], gravest_first: bool = False) -> Iterat
     for finding in sorted(headlines(findings), key=lambda f: (f.fails != gravest_first, who(f))):
         heading, parts = _parts(finding, findings)
         lines = [
-            Text(text, "command" * (label == "replay"), f"  {label + ':':8}")
+            Text(text, "command" * (label == "replay" or "\n" in text), f"  {label + ':':8}")
             for label, text in parts.items()
             if text
         ]

@@ -23,6 +23,7 @@ _WORDS = {
     "inputs-intact": "writes",
     "earlier-results": "reuses",
     "examples": "example",
+    "out-of-bounds": "bounds",
     "cached": "cached",
     "too-fast": "time",
 }
@@ -42,6 +43,7 @@ _NOTES = {
     "inputs-intact": "wrong writes: it wrote to an operand, whatever its results",
     "earlier-results": "wrong reuses: a later call changed an earlier result",
     "examples": "wrong example: it misses a documented output",
+    "out-of-bounds": "wrong bounds: it reads or writes outside an array, whatever its results",
     "cached": "wrong cached: it keeps its answers, so its time is not that of the work",
     "too-fast": "wrong time: it is far under the copy limit",
 }

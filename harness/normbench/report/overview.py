@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from normbench import store
 from normbench.comparison.changes import against
 from normbench.comparison.verdict import gaps_under_times
-from normbench.report import changes, checks, timings
+from normbench.report import changes, checks, timings, tuning
 from normbench.report.document import Block, Group, Text
 from normbench.report.failures import failures
 from normbench.report.verdicts import verdicts
@@ -33,7 +33,7 @@ def _of_a_check(run: Run) -> Iterator[Block]:
     applied = {"core", "extreme", *(finding.kind for finding in findings)}
     if idle := [kind for kind in config.kinds if kind not in applied]:
         yield Text(f"No case of {', '.join(idle)} applies to what was checked.")
-    yield Group([*verdicts(findings), Text(f"Stored in {run.folder}", "command")])
+    yield Group([*verdicts(findings, run.checks.notes), Text(f"Stored in {run.folder}", "command")])
 
 
 def _of_a_run(run: Run) -> Iterator[Block]:
@@ -41,13 +41,17 @@ def _of_a_run(run: Run) -> Iterator[Block]:
     if revised:
         yield from failures(revised.spoilt)
     elif config.kinds or any(finding.fails for finding in findings):
-        yield from checks.for_a_terminal(run.checks)
+        yield from () if config.params else checks.for_a_terminal(run.checks)
         yield from failures([finding for finding in findings if finding.fails])
     yield from timings.tables(run.rows)
+    yield from tuning.tables(run.rows)
     yield from timings.caveats(run.rows)
     yield from timings.winners(run.rows)
+    yield from tuning.best_choices(run.rows)
     doubtful = {finding.backend for finding in gaps_under_times(run)}
-    yield from verdicts([f for f in findings if revised or f.backend in doubtful])
+    yield from verdicts([f for f in findings if revised or f.backend in doubtful], run.checks.notes)
+    for label, notes in () if revised else run.checks.notes.items():
+        yield from [Text(" ".join(notes), label=f"{label}: ")] * (label not in doubtful)
     yield Text(f"Results: {run.folder / store.RESULTS}", "command")
     yield Text(f"Report: {run.folder / store.REPORT}", "command")
     if revised:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from normbench.comparison.changes import against, compare
 from normbench.errors import UsageError
 from normbench.records.results import FAILED
-from normbench.report import changes, checks, heat_maps, html, sources, timings
+from normbench.report import changes, checks, heat_maps, html, sources, timings, tuning
 from normbench.report.document import Block, Cell, Group, Image, Table, Text
 from normbench.report.failures import failures
 from normbench.report.grades import notes
@@ -34,6 +34,7 @@ def page(runs: Sequence[Run]) -> bytes:
         "Verdict": [*(_verdict(name, run) for name, run in named.items()), *_comparisons(named)],
         "Bandwidth against size": _plots(bandwidth.panels(timed, colours)),
         "Speed-up": [block for source in timed for block in heat_maps.heat_maps(source)],
+        "Tuning": [table for run in runs for table in tuning.tables(run.rows)],
         "Speed against accuracy": _plots(accuracy.panels(timed, colours)),
         "Checks": [block for name in named for block in _checks(name, named)],
         "Environment": [_environment(named)],
@@ -67,7 +68,8 @@ def _verdict(name: str, run: Run) -> Group:
         *[Text("A backend was wrong, crashed or timed out.", "strong fails")] * failed,
         *[Text("No case was timed.", "strong")] * untimed,
         *timings.winners(run.rows),
-        *verdicts(findings),
+        *tuning.best_choices(run.rows),
+        *verdicts(findings, run.checks.notes),
         *timings.caveats(run.rows),
         *notes(run.rows),
     ]

@@ -69,8 +69,11 @@ def _print_text(screen: Console, block: Text) -> None:
             _text(block.label + block.text, block.style), soft_wrap="command" in block.style
         )
         return
+    if len(block.label) > screen.width // 2:
+        screen.print(_text(block.label.rstrip(), block.style), overflow="fold")
+        block = Text(block.text, block.style, "  ")
     grid = rich.table.Table.grid()
-    grid.add_column(no_wrap=len(block.label) < 40, overflow="fold")
+    grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")
     grid.add_row(_text(block.label, block.style), _text(block.text, block.style))
     screen.print(grid)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from normbench.records import summary
-from normbench.records.results import FAILED, Row
+from normbench.records.results import FAILED, THROUGH_ENGINE, Row
 from normbench.records.summary import Score, conditions, counted, grouped, is_noisy, operation, who
 from normbench.report.document import Block, Cell, Group, Table, Text, duration, figure
 from normbench.report.grades import grade_text, notes
@@ -38,7 +38,7 @@ def tables(rows: Sequence[Row]) -> Iterator[Block]:
 
 
 def _cases(title: str, rows: Sequence[Row]) -> Table:
-    baselines = {row.baseline for row in rows if row.baseline}
+    baselines = {row.baseline.removesuffix(THROUGH_ENGINE) for row in rows if row.baseline}
     against = "vs best baseline" if baselines else "speed-up"
     against = f"vs {baselines.pop()}" if len(baselines) == 1 else against
     lines: list[list[Cell | str]] = []
@@ -106,6 +106,7 @@ def caveats(rows: Sequence[Row]) -> Iterator[Text]:
         text = f"{len(noise)} of {len(timed)} results are noisy, by up to {max(noise):.0%}."
         yield Text(f"{text} Stop other programs, or allow more rounds with --budget.", "warning")
     yield from (Text(sentence, "warning") for sentence in summary.unequal_terms(rows))
+    yield from map(Text, summary.engine_costs(rows))
 
 
 def winners(rows: Sequence[Row]) -> list[Text]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from normbench.cases.corpus import KINDS
+from normbench.checking.interpreting import TOO_LARGE
 from normbench.oracle.grading import percent_text
 from normbench.records.results import (
     ASKED,
@@ -12,7 +13,9 @@ from normbench.records.results import (
     INCOMPLETE,
     NAN_ROWS,
     ROUNDED_SUM,
+    ROUNDED_XHAT,
     UNROUNDED_SUM,
+    UNROUNDED_XHAT,
     Finding,
 )
 from normbench.records.summary import counted, grouped, ran, who
@@ -23,6 +26,8 @@ _MOST_NAMED = 6
 _CONVENTIONS = {
     ROUNDED_SUM: "It rounds x + residual before it normalises it",
     UNROUNDED_SUM: "It normalises x + residual before it rounds it",
+    ROUNDED_XHAT: "It rounds xhat before it applies gamma",
+    UNROUNDED_XHAT: "It applies gamma before it rounds",
     NAN_ROWS: "It gives NaN for the whole of a row that holds infinity",
 }
 _REMEDY = "Handle those cases, declare its limits in @normops.backend, or ask for less."
@@ -32,11 +37,11 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
-def verdicts(findings: Sequence[Finding]) -> Iterator[Text]:
+def verdicts(findings: Sequence[Finding], notes: Mapping[str, Sequence[str]]) -> Iterator[Text]:
     for backend, own in grouped(findings, who).items():
         bad = any(finding.fails or finding.status == INCOMPLETE for finding in own)
         yield Text(verdict_text(own), "fails" * bad, f"{backend}: ")
-        yield from (Text(remark, label="  ") for remark in remarks(own))
+        yield from (Text(t, label="  ") for t in (*notes.get(own[0].backend, ()), *remarks(own)))
 
 
 def verdict_text(findings: Sequence[Finding]) -> str:
@@ -81,6 +86,8 @@ def remarks(findings: Sequence[Finding]) -> Iterator[str]:
     gaps = _with_reasons(groups)
     if partly := _listed(f.kind for f in findings if f.declined and ran(f)):
         gaps.append(f"the cases of {partly} that it declined")
+    if partly := _listed(f.kind for f in findings if f.left_out and ran(f)):
+        gaps.append(f"some cases of {partly} ({TOO_LARGE})")
     if gaps:
         yield f"Not checked: {'; '.join(gaps)}."
 

@@ -6,6 +6,7 @@ The timing comes in blocks of rounds. Each block has its own process for every b
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ from normbench.cases.workloads import Workload
 from normbench.checking.trial import Trial, judge_outcomes
 from normbench.oracle import bias
 from normbench.records.results import GRADES
+from normbench.records.summary import grouped
 from normbench.timing import shortcuts
 from normbench.timing.measurement import Entry
 from normbench.timing.rounds import alternate
@@ -49,17 +51,29 @@ class Benchmark:
         """For each backend, the checksum of results that the oracle has passed."""
         self._faults: dict[str, list[float]] = {name: [] for name in self.entries}
 
-    def run(self, calls: Sequence[Inputs], rule: Rule) -> None:
-        case = Case("timed", str(self.workload), tuple(calls))
+    def run(self, calls: Sequence[Inputs], rule: Rule, fixed: Mapping[str, float | None]) -> None:
+        """`fixed` has the eps of each backend that can take no other. No time depends on it."""
+
+        @functools.cache
+        def case_for(eps: float) -> Case:
+            steps = (call if call.eps == eps else replace(call, eps=eps) for call in calls)
+            return Case("timed", str(self.workload), tuple(steps))
+
+        def by_case(names: Sequence[str]) -> Iterable[tuple[Case, list[str]]]:
+            own = {name: eps for name, eps in fixed.items() if eps is not None}
+            return grouped(names, lambda name: case_for(own.get(name, calls[0].eps))).items()
+
         runners, spent = self._sound(self.entries), 0.0
         while runners:
             self._workers |= self.start_workers(
                 runners if self.blocks else [*runners, COPY], len(self.blocks)
             )
-            self._open(case, runners)
+            for case, names in by_case(runners):
+                self._open(case, names)
             if self._sound(runners):
                 spent += self._time(runners, rule.block_seconds)
-            self._close(case, runners)
+            for case, names in by_case(runners):
+                self._close(case, names)
             seconds = {name: self.entries[name].seconds for name in self._sound(runners)}
             runners = rule.next_backends(seconds, self.blocks, spent)
         self._forget([COPY])
@@ -79,7 +93,8 @@ class Benchmark:
         try:
             return self._workers[name].ask(request, *arguments)
         except Failure as failure:
-            self.entries[name] = Entry(failure.status, failure.detail)
+            trial = Trial.of(failure)
+            self.entries[name] = Entry(trial.status, trial.detail, trial.grade, reason=trial.reason)
             return None
 
     def _update(self, name: str, **changes: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from normbench.cases.inputs import shape_text
 from normbench.cases.workloads import Workload
-from normbench.records.results import Row
+from normbench.records.results import THROUGH_ENGINE, Row
 from normbench.timing.statistics import Estimate, ratio, typical
 
 
@@ -54,6 +54,8 @@ class Measurement:
     """For each backend that is held against an earlier revision: the name of that."""
     libraries: dict[str, dict[str, str]] = field(default_factory=dict)
     """Fingerprints of the code that each backend has loaded since the host's last case."""
+    through_engine: list[str] = field(default_factory=list)
+    """The backends whose backward pays for autograd's engine. Their baseline does too."""
 
     def _ratio(self, top: list[float], bottom: list[float]) -> Estimate:
         return ratio(top, bottom, self.blocks)
@@ -63,9 +65,9 @@ class Measurement:
         timed = {name: e.seconds for name, e in self.entries.items() if e.status == "ok"}
         by_speed = sorted(timed, key=lambda name: statistics.median(timed[name]))
         baseline = next((name for name in by_speed if name in self.baselines), "")
-        leaders = [
-            name for name in by_speed if self._ratio(timed[name], timed[by_speed[0]]).low <= 1
-        ]
+        twin = baseline + THROUGH_ENGINE if baseline + THROUGH_ENGINE in timed else baseline
+        rivals = [name for name in by_speed if not name.endswith(THROUGH_ENGINE)]
+        leaders = [name for name in rivals if self._ratio(timed[name], timed[rivals[0]]).low <= 1]
         rows = []
         for name, entry in self.entries.items():
             row = Row(**key, host=self.host, backend=name, status=entry.status, detail=entry.detail)
@@ -73,7 +75,8 @@ class Measurement:
             row = replace(row, relative_error=entry.relative_error, bias=entry.bias)
             if name in timed:
                 place = "" if name not in leaders else "tie" if len(leaders) > 1 else "fastest"
-                row = replace(self._with_times(row, entry, baseline), place=place)
+                own = twin if name in self.through_engine else baseline
+                row = replace(self._with_times(row, entry, own), place=place)
             rows.append(row)
         return rows
 

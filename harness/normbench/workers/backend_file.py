@@ -5,17 +5,24 @@ from __future__ import annotations
 import ast
 import contextlib
 import importlib.util
+import os
+import re
 import sys
 import zlib
+from collections.abc import Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
+from normbench.records.tuned_names import untuned
+
+_NATIVE = (".c", ".cc", ".cpp", ".cxx", ".cu", ".h", ".hh", ".hpp", ".cuh")
+
 
 def split(spec: str) -> tuple[Path, str] | None:
-    """The file and the name in "path.py:name". None for a registered name."""
-    path, _, name = spec.rpartition(":")
-    return (Path(path), name) if path.endswith(".py") else None
+    """The file, and the name with any parameters, in "path.py:name". None for other backends."""
+    path = untuned(spec).rpartition(":")[0]
+    return (Path(path), spec[len(path) + 1 :]) if path.endswith(".py") else None
 
 
 def _root(path: Path) -> Path:
@@ -40,7 +47,10 @@ def run(path: Path) -> ModuleType:
 
 
 def sources(path: Path) -> dict[str, bytes]:
-    """The file first, then each module or package beside it that an import statement names."""
+    """The file first, then each module or package beside it that an import statement names.
+
+    Native sources that these name come too, with the headers beside them that they include.
+    """
     path = path.resolve()
     root = _root(path)
     files = [
@@ -53,10 +63,27 @@ def sources(path: Path) -> dict[str, bytes]:
     for file in files:  # The list grows.
         if (key := file.relative_to(root).as_posix()) not in found:
             found[key] = file.read_bytes()
+            files += _native_files(file, found[key], root, found)
             for name in _imported(found[key]):
                 if not PathFinder.find_spec(name, libraries):
                     files += [*_files_of(root, name), *_files_of(path.parent, name)]
     return found
+
+
+def _native_files(file: Path, text: bytes, root: Path, known: Mapping[str, bytes]) -> list[Path]:
+    """Those under `root` that `file` names in quotes or brackets: beside it, or after an -I."""
+    names = re.findall(rb"[\"'<]([^\"'<>\n\0]{1,200}\.\w{1,3})(?=[\"'>])", text)
+    folders = [file.parent] + [
+        (root / key).parent / os.fsdecode(folder)
+        for key, content in known.items()
+        for folder in re.findall(rb"[\"' ]-I[\"', ]*([\w./-]{1,200})", content)
+    ]
+    paths = [
+        Path(os.path.normpath(folder / name))
+        for name in map(os.fsdecode, names)
+        for folder in folders * name.endswith(_NATIVE)
+    ]
+    return [path for path in paths if path.is_relative_to(root) and path.is_file()]
 
 
 def _files_of(folder: Path, name: str) -> list[Path]:

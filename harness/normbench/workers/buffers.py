@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,8 @@ from normops.functional import bind
 from normops.interface import Problem
 
 PAGE = 4096
+_MOST_GUARDED = 1 << 26
+"""Elements. Guards take a copy of every array, which a larger case has no memory for."""
 
 
 class Buffers:
@@ -78,13 +83,51 @@ class Buffers:
             bound.append(bind(backend, call.op, operands, call.eps, out))
         return bound[0] if len(bound) == 1 else lambda: [call() for call in bound]
 
-    def changed(self) -> str:
-        """The name of an operand whose buffer no longer holds what was put there."""
+    def check_bounds(self, backend: Backend) -> None:
+        self.require_taken(backend)
+        for call, operands in zip(self.calls, self.operands, strict=True):
+            if math.prod(operands["x"].shape) <= _MOST_GUARDED:
+                backend.check_bounds(call.op, operands, call.eps)
+
+    def _named(self) -> Iterator[tuple[str, Array, Placed]]:
         names = {p: name for call in self.calls for name, p in call.operands.items()}
         for buffer, placed in zip(self.buffers, distinct_operands(self.calls), strict=True):
-            if not same_bits(self.framework.to_numpy(buffer), placed.buffer):
-                return names[placed]
-        return ""
+            yield names[placed], buffer, placed
+
+    def changed(self, overwrites: Collection[str] = ()) -> str:
+        """The operands whose buffers no longer hold what was put there, but for those allowed."""
+        found = []
+        for name, buffer, placed in self._named():
+            if not same_bits(now := self.framework.to_numpy(buffer), placed.buffer):
+                around = replace(placed, buffer=now.copy())
+                around.array[...] = placed.array
+                if not same_bits(around.buffer, placed.buffer):
+                    found.append(f"{name}'s neighbours")
+                elif name not in overwrites:
+                    found.append(name)
+        return " and ".join(found)
+
+    def restorers(self, overwrites: Collection[str]) -> list[Callable[[], None]]:
+        """For each of these operands, a function that gives it its values back."""
+        pairs = [(self._view(b, p), p.array) for n, b, p in self._named() if n in overwrites]
+        return [
+            partial(view.__setitem__, ..., self.framework.from_numpy(values, self.device))
+            for view, values in pairs
+        ]
+
+    def restore(self, overwrites: Collection[str]) -> None:
+        for restore in self.restorers(overwrites):
+            restore()
+
+    def apart(self, returned: Any) -> tuple[Any, ...]:
+        """The results, with a copy for each that lies in an operand's buffer."""
+        framework = self.framework
+        return tuple(
+            framework.dense(result, framework.layout(result).dtype)
+            if self.is_array(result) and any(framework.overlap(result, b) for b in self.buffers)
+            else result
+            for result in flatten(returned)
+        )
 
     def is_array(self, result: Any) -> bool:
         """Whether it is a plain array of the framework. Any other type could put off its work."""

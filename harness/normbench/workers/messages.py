@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from normops.arrays import Array
-from normops.interface import takes_form
-from normops.operations import Op
+from normops.interface import Limits, takes_form
+from normops.operations import Op, find
 
 Results: TypeAlias = list[Array]
 """One call's results on the host. Anything that is not an array is its description."""
@@ -44,12 +44,23 @@ class Description:
     compile_seconds: float
     source_hash: str
     versions: dict[str, str]
+    limits: Limits
+    interpreted: bool
+    notes: tuple[str, ...]
+    pays_engine: bool
+    """Whether its backward is a call of torch's autograd engine."""
+    fits_engine: bool
+    """Whether its backward can be made one, with no other change."""
 
     def runs_on(self, device: str) -> bool:
         return self.devices.get(device) == ""
 
     def knows(self, op: Op) -> bool:
         return takes_form(self.ops, self.options, op)
+
+    def forms_for(self, name: str) -> list[str]:
+        """If it does not take the plain operation of that name: the forms of it that it takes."""
+        return [] if self.knows(find(name)) else [op for op in self.ops if find(op).name == name]
 
     def takes(self, op: Op, dtype: str) -> bool:
         return self.knows(op) and op.direction in self.directions and dtype in self.dtypes
@@ -62,7 +73,7 @@ class Outcome:
     results: list[Results]
     """For each call. A case with repeats may have two sets for its one call."""
     changed: str = ""
-    """The operand that was written to."""
+    """The operands that were written to, and should not have been."""
     disturbed: bool = False
     """Whether a later call changed an earlier call's result."""
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Any
 
 from normbench.records.results import REUSING
 from normbench.workers import allocator
 from normbench.workers.backend_file import split
+from normbench.workers.loading import Choice
 from normbench.workers.process import Process, Worker
 
 _THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMBA")
@@ -36,6 +36,7 @@ class ProcessOptions:
         found = os.environ | {
             f"{name}_NUM_THREADS": str(self.threads) for name in _THREAD_VARIABLES
         }
+        found["PJRT_NPROC"] = str(self.threads)  # JAX's.
         if not self.allocator:  # Checks run side by side, so an idle OpenMP team must not spin.
             found["OMP_WAIT_POLICY"] = "PASSIVE"
         if self.allocator == REUSING:
@@ -44,7 +45,7 @@ class ProcessOptions:
 
 
 class WorkerPool:
-    def __init__(self, places: Mapping[str, Any], timeout: float, in_process: bool) -> None:
+    def __init__(self, places: Mapping[str, Choice], timeout: float, in_process: bool) -> None:
         self._places, self._timeout, self._in_process = places, timeout, in_process
         self._workers: dict[tuple[str, int, bool], Worker] = {}
         self._terms: ProcessOptions | None = None
@@ -63,7 +64,7 @@ class WorkerPool:
 
     def _worker(self, label: str, terms: ProcessOptions, number: int) -> Worker:
         if (key := (label, number, terms.large)) not in self._workers:
-            place = self._places.get(label, label)
+            place = self._places.get(label) or Choice(label)
             self._workers[key] = (
                 Worker(place, terms.threads)
                 if self._in_process

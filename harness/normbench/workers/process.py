@@ -20,11 +20,10 @@ from typing import IO, Any, NoReturn
 import psutil
 
 from normbench.workers import pipes
+from normbench.workers.loading import Choice
 from normbench.workers.messages import Description, Failure
-from normbench.workers.revision import OldBackend
 from normbench.workers.session import Session
 from normbench.workers.watchdog import Watchdog
-from normops.registry import Source
 
 _START_SECONDS = 15.0
 
@@ -32,7 +31,7 @@ _START_SECONDS = 15.0
 class Worker:
     """A backend in this very process, where a debugger can reach it."""
 
-    def __init__(self, source: Source | OldBackend, threads: int | None) -> None:
+    def __init__(self, source: Choice, threads: int | None) -> None:
         self.source, self.threads = source, threads
         self._description: Description | None = None
         self._session = Session()
@@ -103,7 +102,7 @@ class Process(Worker):
     """
 
     def __init__(
-        self, source: Source | OldBackend, threads: int, timeout: float, environment: dict[str, str]
+        self, source: Choice, threads: int, timeout: float, environment: dict[str, str]
     ) -> None:
         super().__init__(source, threads)
         self._environment = environment

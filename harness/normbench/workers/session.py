@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -16,14 +17,16 @@ from normbench.cases.inputs import Inputs
 from normbench.workers import backend_file, devices, libraries, loading
 from normbench.workers.buffers import Buffers, all_same, copied
 from normbench.workers.graphs import Graph
+from normbench.workers.loading import Choice
 from normbench.workers.messages import Description, Failure, Outcome
 from normbench.workers.revision import OldBackend
 from normbench.workers.stacking import StackedBuffers
 from normbench.workers.timer import Method, Timer
 from normops import UnavailableError, UnknownBackendError, UnsupportedError, pool, registry
 from normops.arrays import Framework, frameworks
+from normops.errors import BuildError, OutOfBoundsError, UnknownParameterError
 from normops.interface import Problem
-from normops.registry import Source
+from normops.runtime import triton_interpreter
 
 _OUR_FOLDERS = {Path(__file__).parents[1], Path(normops.__file__).parent}
 
@@ -40,18 +43,19 @@ class Session:
         except (Exception, SystemExit) as error:
             raise _failure(error) from error
 
-    def runs_by_default(self, name: str) -> bool:
-        return registry.get(name).by_default
+    def runs_by_default(self, choice: Choice) -> bool:
+        triton_interpreter.arrange()
+        return registry.get(choice.source).by_default
 
-    def load(self, source: Source | OldBackend, threads: int | None) -> Description:
-        self._checkout = None
+    def load(self, choice: Choice, threads: int | None) -> Description:
+        self._checkout, source = None, choice.source
         if isinstance(source, OldBackend):
             self._checkout, source = source.checkout, source.spec
             self._checkout.enter()
             if (place := backend_file.split(source)) and not place[0].is_file():
                 file = place[0].relative_to(self._checkout.folder)
                 raise UnavailableError(f"git has no {file} at that revision")
-        self._backend, description = loading.load(source)
+        self._backend, description = loading.load(replace(choice, source=source))
         self._threads = threads
         return description
 
@@ -73,7 +77,7 @@ class Session:
             detail = "autograd runs on the forward's stream, which no graph can capture"
             raise Failure("unsupported", detail, declared=True)
         device, buffers = devices.get(where, framework.name), Buffers(steps[:1], framework, where)
-        held, results, changed = [], [], ""
+        held, results, changed, overwrites = [], [], "", self._backend.overwrites
         pool.set_poisoned(True)
         try:
             for step in steps:
@@ -81,13 +85,18 @@ class Session:
                     buffers.fill([step])
                 else:
                     buffers = Buffers([step], framework, where)
+                buffers.check_bounds(self._backend)
                 call = buffers.bind(self._backend)
                 _poison_free_memory(buffers.problems()[0])
-                call = Graph(device, call) if graph else call
-                held.append((call, buffers.finished(call())))
+                if graph:
+                    call = Graph(device, call)
+                    buffers.restore(overwrites)
+                returned = buffers.finished(call())
                 device.wait()
-                results += copied(buffers.fetch(held[-1][1]))
-                changed = changed or buffers.changed()
+                results += copied(buffers.fetch(returned))
+                # What lies in an operand changes with the next call, by the harness's own doing.
+                held.append((call, buffers.apart(returned) if overwrites else returned))
+                changed = changed or buffers.changed(overwrites)
         finally:
             pool.set_poisoned(False)
         now = [buffers.fetch(returned)[0] for _, returned in held]
@@ -99,8 +108,9 @@ class Session:
         # Stacking is slow, so a refusal comes first.
         Buffers([step], framework, where).require_taken(self._backend)
         buffers = StackedBuffers(step, framework, where, repeats)
+        buffers.check_bounds(self._backend)
         results = buffers.run(self._backend, devices.get(where, framework.name).wait)
-        return Outcome(copied(results), buffers.changed())
+        return Outcome(copied(results), buffers.changed(self._backend.overwrites))
 
     def open(self, calls: Sequence[Inputs], method: Method) -> None:
         self._timer = Timer(self._backend, self._framework(method.device), calls, method)
@@ -144,6 +154,9 @@ def _failure(error: BaseException) -> Failure:
         (UnsupportedError, "unsupported"),
         (UnavailableError, "unavailable"),
         (UnknownBackendError, "unknown"),
+        (UnknownParameterError, "unknown"),
+        (OutOfBoundsError, "wrong"),
+        (BuildError, "crashed"),
     ]:
         if isinstance(error, kind):
             return Failure(status, str(error))

@@ -6,7 +6,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 
 from normbench.cases.inputs import LINE, Inputs
 from normbench.cases.values import generator
-from normbench.workers import devices
+from normbench.workers import devices, in_place
 from normbench.workers.buffers import (
     PAGE,
     Buffers,
@@ -31,7 +31,9 @@ from normbench.workers.messages import FinalChecks, FirstCall, Outcome, Results,
 from normops import Backend, UnsupportedError
 from normops.arrays import Array, Framework
 from normops.operations import PARAMETERS
+from normops.runtime import triton_interpreter
 
+NEVER_TIMED = "without a GPU it runs in Triton's interpreter, where it is never timed"
 BATCH_SECONDS = 0.0004
 BATCHES = 3
 SLOW_SECONDS = 0.02
@@ -70,7 +72,13 @@ class Timer:
     ) -> None:
         if method.mode == "out" and not backend.writes_out:
             raise UnsupportedError("cannot write into out=")
+        if backend.overwrites:  # A forward must not spoil what it shares with the backward.
+            calls = [
+                replace(c, operands={n: replace(p) for n, p in c.operands.items()}) for c in calls
+            ]
         self.backend, self.framework, self.calls, self.method = backend, framework, calls, method
+        self._restorers: list[list[Callable[[], None]]] = []
+        """For each set of buffers: what gives an in-place kernel fresh operands."""
         self.device = devices.get(method.device, framework.name)
         self._rng = generator(method.seed, "placement")
         self.buffer_sets, self.bound = [self._buffers()], list[Call]()
@@ -96,14 +104,18 @@ class Timer:
 
     def first(self, expected: int | None = None) -> FirstCall:
         """Make the first call. Later results are compared with it."""
-        buffers, start = self.buffer_sets[0], time.perf_counter()
+        buffers, launches = self.buffer_sets[0], triton_interpreter.launches
+        buffers.check_bounds(self.backend)
+        start = time.perf_counter()
         returned = self._bind(buffers)()
+        if triton_interpreter.launches > launches:
+            raise UnsupportedError(NEVER_TIMED)
         self.converts = not (self.backend.waits or all(map(buffers.is_array, flatten(returned))))
         returned = buffers.finished(returned)
         self.device.wait()
         seconds = time.perf_counter() - start
         self.verified = copied(buffers.fetch(returned))
-        outcome, total = Outcome(self.verified, buffers.changed()), checksum(self.verified)
+        outcome, total = Outcome(self.verified, self._written_operand()), checksum(self.verified)
         return FirstCall(outcome if total != expected or outcome.changed else None, total, seconds)
 
     def prepare(self) -> None:
@@ -112,17 +124,19 @@ class Timer:
         self._changed = self._written_operand()
         size = sum(placed.buffer.nbytes for placed in distinct_operands(self.calls))
         self.bound.clear()
+        self._restorers.clear()
         self.device.release()
         # The first set is made before the old ones are freed, or it would get their pages.
         self.buffer_sets = [self._buffers()]
         del old
         self.buffer_sets += [self._buffers() for _ in range(self.method.copies(size) - 1)]
         self.bound = [self._bind(buffers) for buffers in self.buffer_sets]
+        self._restorers = [each.restorers(self.backend.overwrites) for each in self.buffer_sets]
         for call in self.bound:
             self.each = min(self.each, self.device.timed(call)[0])
         for _ in range(min(SETTLING_CALLS, int(SETTLING_SECONDS / self.each))):
             faults = devices.page_faults()
-            self.each = min(self.each, self.device.timed(self.bound[0])[0])
+            self.each = min(self.each, self._batch(1)[0])
             if devices.page_faults() == faults:
                 break
         if self.method.rotates:
@@ -136,13 +150,14 @@ class Timer:
         self._flood = self.framework.allocator(words, "float32", self.method.device)()
         self._flood[...] = 1
         order = self.bound[1:]
-        if size * len(self.bound) >= 3 * self.method.cache_bytes:
+        if size * len(self.bound) >= 3 * self.method.cache_bytes and not self.backend.overwrites:
             passes = int(BATCHES * BATCH_SECONDS / (self.each * len(self.bound)))
             order += self.bound * passes
         self._count, self._pass = len(order), self._replayed(partial(_in_turn, order))
 
     def _written_operand(self) -> str:
-        return self._changed or next(filter(None, (s.changed() for s in self.buffer_sets)), "")
+        found = (buffers.changed(self.backend.overwrites) for buffers in self.buffer_sets)
+        return self._changed or next(filter(None, found), "")
 
     def _replayed(self, run: Call) -> Call:
         return Graph(self.device, run) if self.method.mode == "graph" else run
@@ -165,22 +180,30 @@ class Timer:
 
     def _warm_round(self) -> tuple[float, float, Any]:
         count = math.ceil(BATCH_SECONDS / self.each)
-        batch, times, faults = partial(_repeat, self.bound[0], count), [], []
+        times, faults = [], []
         warm_ups = 0 if self.each > SLOW_SECONDS else 1 if self.each > SLOW_SECONDS / 4 else 2
         # Of slow calls, many rounds say more than long ones: a disturbed round can be trimmed.
         timed = BATCHES if warm_ups == 2 else 1
         for _ in range(warm_ups + timed):
             returned = None  # So that the next call can reuse its memory, as it can in a loop.
             faults.append(devices.page_faults())
-            seconds, returned = self.device.timed(batch)
+            seconds, returned = self._batch(count)
             times.append(seconds / count)
         self.each = min(self.each, *times)  # A disturbed round must not cost the next its warm-up.
         per_call = (devices.page_faults() - faults[warm_ups]) / (timed * count)
         return statistics.median(times[warm_ups:]), per_call, returned
 
+    def _batch(self, count: int) -> tuple[float, Any]:
+        """The seconds of that many calls, and the last one's results."""
+        if self.backend.overwrites:
+            return in_place.timed(self.device, self.bound[0], self._restorers[0], count)
+        return self.device.timed(partial(_repeat, self.bound[0], count))
+
     def _cold_round(self) -> tuple[float, float, Any]:
         if isinstance(self._pass, Graph):
             self._pass.poison()
+        for restore in itertools.chain.from_iterable(self._restorers):
+            restore()
         self._flood.sum()  # Reading leaves no dirty lines for the kernel to write back.
         self.bound[0]()  # Its code and its threads are not what is meant to be cold.
         faults = devices.page_faults()
@@ -207,7 +230,9 @@ class Timer:
             peak = max(0, peak - sum(result.nbytes for result in fresh))
         buffers, by_rows = self.buffer_sets[0], math.prod(self.calls[0].x.shape[:-1]) > 1
         buffers.fill(_mirrored(self.calls, by_rows))
-        returned = self._replayed(self._bind(buffers))()
+        call = self._replayed(self._bind(buffers))
+        buffers.restore(self.backend.overwrites)
+        returned = call()
         self.device.wait()
         results = [
             [_mirror(r, by_rows, negate=call.op.direction == "backward") for r in own]
@@ -224,6 +249,7 @@ class Timer:
         if self.each < SLOW_SECONDS:
             self._bind(buffers)()
         for anew in self._rng.permutation([False, True]).tolist():
+            buffers.restore(self.backend.overwrites)
             # Both calls find their operands just written. Values shrink, so that none overflows.
             factor, term = (
                 self._rng.uniform([-0.97, 0.05], [-0.9, 0.1]).tolist() if anew else (1.0, 0.0)

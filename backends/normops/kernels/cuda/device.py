@@ -31,7 +31,7 @@ class Device:
 
     def runner(self, schedule: Schedule, problem: Problem) -> Runner:
         index, framework, size = self.index, problem.framework, schedule.scratch_bytes
-        pack, current_stream = packer(schedule), _stream_getter(framework.name, index)
+        pack, current_stream = packer(schedule), framework.stream(f"cuda:{index}")
         allocate = framework.allocator((-(-size // 8),), "float64", problem.x.device)
         grids = [
             (self._function(each.variant), each.blocks, 1, 1, each.threads, 1, 1, each.shared_bytes)
@@ -82,12 +82,3 @@ class Device:
 def get(name: str) -> Device:
     """The device named "cuda:0", or the like."""
     return Device(int(name.partition(":")[2]))
-
-
-def _stream_getter(framework: str, index: int) -> Callable[[], int]:
-    """A function that returns the handle of the framework's current stream on a device."""
-    if framework == "torch":
-        import torch
-
-        return lambda: torch.cuda.current_stream(index).cuda_stream
-    return lambda: cupy.cuda.get_current_stream(index).ptr

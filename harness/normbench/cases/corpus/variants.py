@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -49,6 +50,35 @@ def with_rows(case: Case, batch: int, rows: int) -> Case:
         return laid_out(ordinary[name], "contiguous" if placed.layout.contiguous else "stepped")
 
     return replace(_each_operand(case, change), repeats=1)
+
+
+def with_fewer_rows(case: Case, most: int) -> Case:
+    """As many of its last rows as fit in that number, on as many axes as before."""
+    entry = math.prod(case.shape[1:-1])
+    if case.repeats > 1 and most // entry > 3:
+        return replace(case, repeats=most // entry - 2)
+    index, room = [slice(None)], most
+    for size in reversed(case.steps[0].x.shape[:-1]):
+        index.insert(0, slice(-min(size, room), None))
+        room //= min(size, room)
+    parts = {step: step.part(tuple(index)) for step in case.steps}
+    return replace(
+        case, steps=tuple(map(parts.__getitem__, case.steps)), documented=None, repeats=1
+    )
+
+
+def with_eps(case: Case, eps: float, rescaled: bool) -> Case:
+    """With `rescaled`, each variance keeps its size beside eps."""
+    if rescaled and eps:
+        factor = math.sqrt(eps / case.steps[0].eps)
+
+        def scaled(name: str, placed: Placed) -> Placed:
+            values = placed.array.astype(np.float64) * (factor if name in ("x", "residual") else 1)
+            return placed.refilled(cast(values, placed.layout.dtype))
+
+        case = _each_operand(case, scaled)
+    changed = {step: replace(step, eps=eps) for step in case.steps}
+    return replace(case, steps=tuple(map(changed.__getitem__, case.steps)), documented=None)
 
 
 def with_one_row(case: Case, index: tuple[int, ...]) -> Case:

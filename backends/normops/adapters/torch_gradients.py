@@ -5,33 +5,34 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from normops.adapters.declaration import Declaration
 from normops.arrays import Array
 from normops.errors import UnsupportedError
-from normops.operations import OPS, Op
+from normops.interface import Operands
+from normops.operations import Op
 from normops.peers.torch_eager import gamma_or_neutral, leaf
 
 # What torch says of code that was written for inference alone.
 _NO_DERIVATIVE = re.compile("not implemented|no autograd formula|modified by an inplace operation")
 
 
+Forward: TypeAlias = Callable[[Operands], Any]
+
+
 def bind_backward(
-    function: Callable[..., Any],
-    op: Op,
-    operands: Mapping[str, Array],
-    eps: float,
-    takes_none: bool,
+    function: Forward, op: Op, operands: Mapping[str, Array], declared: Declaration
 ) -> Callable[[], Any]:
     """Run the forward pass, and return the call that gives the results of `op`, its backward."""
-    gradients = _bind(function, op, operands, gamma_or_neutral(op, operands), eps)
-    if operands.get("gamma") is not None or not takes_none:
+    gradients = _bind(function, op, operands, gamma_or_neutral(op, operands), declared)
+    if operands.get("gamma") is not None or not declared.optional or "gamma" not in op.inputs:
         return gradients
     # Autograd has no gradient for an absent gamma, so only dgamma comes from the call with ones.
-    without_gamma = _bind(function, op, operands, None, eps)
+    without_gamma = _bind(function, op, operands, None, declared)
 
     def both() -> Any:
         dx, *dbeta = without_gamma()
@@ -41,27 +42,34 @@ def bind_backward(
 
 
 def _bind(
-    function: Callable[..., Any], op: Op, operands: Mapping[str, Array], gamma: Array, eps: float
+    function: Forward, op: Op, operands: Mapping[str, Array], gamma: Array, declared: Declaration
 ) -> Callable[[], Any]:
-    forward = OPS[op.name, "forward"]
+    forward = declared.op_in("forward")
+
+    def expendable(given: Operands) -> Operands:
+        """A kernel in place must not spoil the backward's own operands, nor write to a leaf."""
+        return given | {n: given[n].clone() for n in declared.overwrites if n in given}
+
     with torch.inference_mode(False), torch.enable_grad():
-        given = _forward_operands(op, operands, gamma)
+        given = _forward_operands(forward, operands, gamma)
         leaves = {name: leaf(tensor) for name, tensor in given.items() if tensor is not None}
+        passed = expendable(given | leaves)
+        untouched = [tensor.grad_fn for tensor in passed.values() if tensor is not None]
         try:
-            returned = function(*map(leaves.get, forward.inputs), eps)
+            returned = function(passed)
         except Exception as error:
-            function(*map(given.get, forward.inputs), eps)  # If this fails too, that is the fault.
+            function(expendable(given))  # If this fails too, that is the fault.
             raise _no_backward(f"it fails when its inputs require one ({error})") from error
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     if len(results) != len(forward.outputs) or not all(isinstance(r, Tensor) for r in results):
         raise TypeError(f"the forward pass must return the tensors {', '.join(forward.outputs)}")
-    if not results[0].requires_grad:
+    if not results[0].requires_grad or results[0].grad_fn in filter(None, untouched):
         if (x := operands["x"]).numel():
             raise _no_backward("its result is not attached to its inputs")
         # Returning early without rows is fine, if one row has a gradient.
         shape = [size or 1 for size in x.shape]
         rows = {name: operands[name].new_ones(shape) for name in op.inputs if name != "gamma"}
-        _bind(function, op, rows, gamma, eps)()
+        _bind(function, op, rows, gamma, declared)()
     upstream = operands["dy"], operands.get("dresidual")
     attached = [pair for pair in zip(results, upstream, strict=False) if pair[0].requires_grad]
     outputs, incoming = [r for r, _ in attached], [gradient for _, gradient in attached]
@@ -90,8 +98,8 @@ def _no_backward(cause: str) -> UnsupportedError:
     return UnsupportedError(f"autograd gives no gradient: {cause}")
 
 
-def _forward_operands(op: Op, operands: Mapping[str, Array], gamma: Array) -> dict[str, Array]:
-    """Operands, in the forward's order, for which exactly the backward's x is normalised."""
+def _forward_operands(op: Op, operands: Mapping[str, Array], gamma: Array) -> Operands:
+    """Operands of the forward `op`, in order, for which exactly the backward's x is normalised."""
     normalised, data = operands["x"], operands["dy"].dtype
     found = {"x": normalised, "gamma": gamma}
     if op.fused:
@@ -101,7 +109,7 @@ def _forward_operands(op: Op, operands: Mapping[str, Array], gamma: Array) -> di
         found["residual"] = normalised.where(moved, 0)
     if op.centred:  # No gradient depends on beta, and one that does should show.
         found["beta"] = torch.full_like(gamma_or_neutral(op, operands), 0.25)
-    return {name: found[name] for name in OPS[op.name, "forward"].inputs}
+    return {name: found[name] for name in op.inputs}
 
 
 def _odd_columns(tensor: Tensor) -> Tensor:

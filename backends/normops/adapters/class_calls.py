@@ -1,0 +1,200 @@
+"""Calls a `torch.nn.Module` class or a `torch.autograd.Function` by the names of its arguments."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normops.adapters import signatures
+from normops.adapters.signatures import is_name_for, named_parameters
+from normops.errors import BuildError
+from normops.interface import Operands
+
+PROBE_WIDTH = 128
+
+
+class Callee(ABC):
+    """A class, and what its arguments' names say that it takes."""
+
+    roles: set[str]
+    """Those of "residual", "gamma", "beta" and "eps" that it can be given."""
+    needs_residual: bool
+
+    def __init__(self, cls: Any, parameters: Mapping[str, Any]) -> None:
+        self.cls, self.parameters = cls, parameters
+
+    @abstractmethod
+    def bind(self, operands: Operands, eps: float, width: int) -> Callable[[], Any]:
+        """The call on these tensors. Autograd records it only if one of them requires that."""
+
+    @abstractmethod
+    def adapter(self) -> str:
+        """The few lines that make a backend of the class by hand."""
+
+    def refusal(self, cause: str) -> BuildError:
+        return BuildError(
+            f"{self.cls.__name__} {cause}.\nName this in its place, with the call put right:\n\n"
+            + self.adapter()
+        )
+
+    def _matched(self, arguments: Iterable[Parameter], roles: Iterable[str]) -> dict[str, str]:
+        """The argument for each role that has one. Every other must have a value already."""
+        found: dict[str, str] = {}
+        for argument in (each for each in arguments if each.name not in self.parameters):
+            # A switch such as `bias=True` is no operand, whatever its name.
+            free = () if isinstance(argument.default, bool) else roles
+            fitting = (r for r in free if r not in found and is_name_for(r, argument.name))
+            if role := next(fitting, "config" * (argument.name in ("config", "cfg"))):
+                found[role] = argument.name
+            elif argument.default is Parameter.empty:
+                raise self.refusal(f"needs the argument {argument.name}, whose meaning is unknown")
+        return found
+
+
+class FunctionCallee(Callee):
+    def __init__(self, cls: Any, parameters: Mapping[str, Any]) -> None:
+        super().__init__(cls, parameters)
+        self._takes_context = cls.setup_context is torch.autograd.Function.setup_context
+        self._arguments = named_parameters(cls.forward)[self._takes_context :]
+        if not self._arguments:
+            raise self.refusal("does not name the arguments of its forward")
+        signatures.require_known(cls.__name__, parameters, [a.name for a in self._arguments])
+        roles = "x", "residual", "gamma", "beta", "eps", "shape", "width"
+        self._names = self._matched(self._arguments, roles)
+        if "x" not in self._names or "config" in self._names:
+            raise self.refusal("has arguments whose meaning is unknown")
+        self.roles = set(self._names)
+        self.needs_residual = _is_required(self._arguments, self._names.get("residual"))
+
+    def bind(self, operands: Operands, eps: float, width: int) -> Callable[[], Any]:
+        known = {**operands, "eps": eps, "shape": (width,), "width": width}
+        if "beta" in self._names and known.get("beta") is None:  # An RMSNorm with a bias.
+            known["beta"] = operands["gamma" if "gamma" in operands else "x"].new_zeros(width)
+        values = {name: known[role] for role, name in self._names.items() if role in known}
+        values |= self.parameters
+        # Its backward may have no gradient for the defaults that follow, so they are left out.
+        last = max(i for i, each in enumerate(self._arguments) if each.name in values)
+        given = [values.get(each.name, each.default) for each in self._arguments[: last + 1]]
+        if any(isinstance(value, Tensor) and value.requires_grad for value in given):
+            return partial(self.cls.apply, *given)
+        if not self._takes_context:
+            return partial(self.cls.forward, *given)
+        # `apply` takes microseconds, which torch's own kernel does not pay. The forward is told
+        # that gradients are needed, so that it saves what it would in training, as torch's does.
+        context: Any = torch.autograd.function.FunctionCtx()
+        context.needs_input_grad = tuple(isinstance(value, Tensor) for value in given)
+        return partial(self.cls.forward, context, *given)
+
+    def adapter(self) -> str:
+        return (
+            '    @normops.backend(arrays="torch", op="layer_norm")\n'
+            "    def kernel(x, gamma, beta, eps):\n"
+            f"        return {self.cls.__name__}.apply(x, gamma, beta, eps)"
+        )
+
+
+class ModuleCallee(Callee):
+    def __init__(self, cls: Any, parameters: Mapping[str, Any]) -> None:
+        super().__init__(cls, parameters)
+        # A subclass that takes only *args and **kwargs hands them on.
+        owners = [base for base in cls.__mro__ if "__init__" in vars(base)]
+        arguments = next(filter(None, (named_parameters(o.__init__)[1:] for o in owners)), [])
+        if signatures.takes_any_keyword(cls.__init__):
+            names = {each.name for each in arguments}
+            inherited = [a for o in owners for a in named_parameters(o.__init__)[1:]]
+            optional = [a for a in inherited if a.default is not a.empty and a.name not in names]
+            arguments = [*arguments, *optional]
+        signatures.require_known(cls.__name__, parameters, [each.name for each in arguments])
+        # The first argument is the width, unless its name says otherwise.
+        first = [a for a in arguments[:1] if a.default is a.empty and a.name not in parameters]
+        sized = [
+            a for a in first if not is_name_for("eps", a.name) and a.name not in ("config", "cfg")
+        ]
+        roles = ("eps",) if sized else ("eps", "shape", "width")
+        self._names = self._matched(arguments[len(sized) :], roles)
+        self._names |= {"width": sized[0].name} if sized else {}
+
+        inputs = named_parameters(cls.forward)[2:]
+        self._residual = self._matched(inputs, ["residual"]).get("residual")
+        self.needs_residual = _is_required(inputs, self._residual)
+        config = _Config(PROBE_WIDTH, 1e-5)
+        try:
+            module = self._built(config)
+        except Exception as error:
+            raise self.refusal(f"cannot be built: {type(error).__name__}: {error}") from error
+        self._places = self._found_parameters(module)
+        self.roles = {*self._places, *["residual"] * bool(self._residual)}
+        self.roles |= {"eps"} if "eps" in self._names or config.gave_eps else set()
+
+    def _built(self, config: _Config) -> torch.nn.Module:
+        known = {
+            "width": config.width,
+            "shape": config.width,
+            "eps": config.value,
+            "config": config,
+        }
+        given = {name: known[role] for role, name in self._names.items()}
+        return self.cls(**given, **self.parameters).eval()  # type: ignore[no-any-return]
+
+    def _found_parameters(self, module: torch.nn.Module) -> dict[str, str]:
+        """The names of gamma and beta. Of two with unusual names, gamma comes first."""
+        shapes = {name: each.shape for name, each in module.named_parameters()}
+        for index, (name, shape) in enumerate(shapes.items()):
+            if index > 1 or not shape.numel() == max(shape, default=1) == PROBE_WIDTH:
+                raise self.refusal(f"has the parameter {name}, which is neither gamma nor beta")
+        names = sorted(shapes, key=lambda name: is_name_for("beta", name.rpartition(".")[2]))
+        return dict(zip(("gamma", "beta"), names, strict=False))
+
+    def bind(self, operands: Operands, eps: float, width: int) -> Callable[[], Any]:
+        x = operands["x"]
+        module = self._built(_Config(width, eps)).to(x.device, x.dtype).requires_grad_(False)
+        for role, name in self._places.items():
+            path, _, own = name.rpartition(".")
+            holder: dict[str, Any] = module.get_submodule(path)._parameters
+            given = operands.get(role)
+            holder[own] = (
+                torch.zeros_like(holder[own]) if given is None else given.view(holder[own].shape)
+            )
+        hooked = module._forward_hooks or module._forward_pre_hooks
+        call = module if hooked or type(module).__call__ is not _CALL else module.forward
+        if self._residual and "residual" in operands:
+            return partial(call, x, **{self._residual: operands["residual"]})
+        return partial(call, x)
+
+    def adapter(self) -> str:
+        return (
+            '    @normops.backend(op="layer_norm")\n'
+            f"    class Kernel({self.cls.__name__}):\n"
+            "        def __init__(self, width, eps):\n"
+            "            super().__init__(width, eps)\n\n"
+            "        def forward(self, x):\n"
+            "            return super().forward(x)"
+        )
+
+
+_CALL = torch.nn.Module.__call__
+
+
+class _Config:
+    """Stands in for a model's config, for a layer that reads its width and eps from one."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        self.width, self.value, self.gave_eps = width, eps, False
+
+    def __getattr__(self, name: str) -> Any:
+        if is_name_for("eps", name):
+            self.gave_eps = True
+            return self.value
+        if is_name_for("width", name):
+            return self.width
+        raise AttributeError(f"it reads config.{name}, whose meaning is unknown")
+
+
+def _is_required(arguments: Iterable[Parameter], name: str | None) -> bool:
+    return any(each.name == name and each.default is each.empty for each in arguments)
