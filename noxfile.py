@@ -72,9 +72,18 @@ def calibrate(session: nox.Session) -> None:
 
 
 @nox.session
+def real(session: nox.Session) -> None:
+    """Check transformers' norm classes and Liger's kernels, as they are installed."""
+    install(session, "torch")
+    session.install("transformers", "triton")
+    session.install("--no-deps", "liger-kernel")
+    session.run("python", "benchmarks/real_kernels.py", *session.posargs)
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests that need no CUDA."""
-    install(session, "peers", "cluster", groups=("tests",))
+    install(session, "peers", "cluster", groups=("tests", "triton"))
     session.env.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")  # Cores are shared.
     parts = ["--ignore=tests/cuda", "--ignore=tests/gpu", "--numprocesses=auto", "--maxprocesses=4"]
     session.run("pytest", *(session.posargs or parts))

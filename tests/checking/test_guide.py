@@ -1,5 +1,6 @@
 """The commands of docs/your-kernel.md do what it says, and docs/accuracy.md lists every kind."""
 
+import importlib.util
 import re
 import runpy
 import shlex
@@ -25,6 +26,24 @@ def test_fail_replay_fix_and_time(tmp_path):
     assert "Cancellation" in replayed.stdout
     assert "passes the core kinds" in fixed.stdout
     assert "two_pass.py:layer_norm" in timed.stdout
+
+
+@pytest.mark.parametrize("command", re.findall(r"\| `normbench (check .*)` \|", GUIDE))
+def test_the_example_of_each_route_passes(command, tmp_path):
+    for library in re.findall("jax|triton", command) or ["torch"]:
+        if not importlib.util.find_spec(library):
+            pytest.skip(f"needs {library}")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    brief = "--kind", "examples", "--dtype", "float32"
+    done = invoke(*shlex.split(command), *brief, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_each_route_shows_its_example_as_it_is():
+    files = "".join(path.read_text() for path in (ROOT / "examples").glob("*.py"))
+    routes = GUIDE.partition("## Declare what it takes")[0]
+    for code in re.findall(r"^```python\n(.*?)^```", routes, re.M | re.S):
+        assert code in files
 
 
 def test_the_example_of_a_test_passes(monkeypatch):

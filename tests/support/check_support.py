@@ -11,13 +11,14 @@ from normbench.cases import corpus
 from normbench.checking.checker import Checker, CheckPlan
 from normbench.cli import app
 from normbench.testing import assert_correct
+from normbench.workers.loading import Choice
 from normbench.workers.process import Worker
 
 
 @np.errstate(all="ignore")
 def examine(backend, kinds, dtypes, seed=0, properties=False, ops=None, directions=None):
     """The checks of a backend, by default on all its operations. `kinds` are names or Kinds."""
-    worker = Worker(backend, None)
+    worker = Worker(Choice(backend), None)
     found = worker.describe()
     subjects = [
         ("cpu", op, d, t)

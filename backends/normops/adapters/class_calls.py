@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -102,14 +103,7 @@ class FunctionCallee(Callee):
 class ModuleCallee(Callee):
     def __init__(self, cls: Any, parameters: Mapping[str, Any]) -> None:
         super().__init__(cls, parameters)
-        # A subclass that takes only *args and **kwargs hands them on.
-        owners = [base for base in cls.__mro__ if "__init__" in vars(base)]
-        arguments = next(filter(None, (named_parameters(o.__init__)[1:] for o in owners)), [])
-        if signatures.takes_any_keyword(cls.__init__):
-            names = {each.name for each in arguments}
-            inherited = [a for o in owners for a in named_parameters(o.__init__)[1:]]
-            optional = [a for a in inherited if a.default is not a.empty and a.name not in names]
-            arguments = [*arguments, *optional]
+        arguments = _constructor_arguments(cls)
         signatures.require_known(cls.__name__, parameters, [each.name for each in arguments])
         # The first argument is the width, unless its name says otherwise.
         first = [a for a in arguments[:1] if a.default is a.empty and a.name not in parameters]
@@ -123,22 +117,24 @@ class ModuleCallee(Callee):
         inputs = named_parameters(cls.forward)[2:]
         self._residual = self._matched(inputs, ["residual"]).get("residual")
         self.needs_residual = _is_required(inputs, self._residual)
-        config = _Config(PROBE_WIDTH, 1e-5)
-        try:
-            module = self._built(config)
-        except Exception as error:
-            raise self.refusal(f"cannot be built: {type(error).__name__}: {error}") from error
+        module, config = self._first_built()
         self._places = self._found_parameters(module)
         self.roles = {*self._places, *["residual"] * bool(self._residual)}
         self.roles |= {"eps"} if "eps" in self._names or config.gave_eps else set()
 
+    def _first_built(self) -> tuple[torch.nn.Module, _Config]:
+        """Finds out whether it takes its width as a number or as a shape."""
+        config, errors = _Config(PROBE_WIDTH, 1e-5), []
+        for self._takes_shape in (False, True):
+            try:
+                return self._built(config), config
+            except Exception as error:
+                errors.append(error)
+        raise self.refusal(f"cannot be built: {type(errors[0]).__name__}: {errors[0]}")
+
     def _built(self, config: _Config) -> torch.nn.Module:
-        known = {
-            "width": config.width,
-            "shape": config.width,
-            "eps": config.value,
-            "config": config,
-        }
+        size = (config.width,) if self._takes_shape else config.width
+        known = {"width": size, "shape": size, "eps": config.value, "config": config}
         given = {name: known[role] for role, name in self._names.items()}
         return self.cls(**given, **self.parameters).eval()  # type: ignore[no-any-return]
 
@@ -156,11 +152,12 @@ class ModuleCallee(Callee):
         module = self._built(_Config(width, eps)).to(x.device, x.dtype).requires_grad_(False)
         for role, name in self._places.items():
             path, _, own = name.rpartition(".")
-            holder: dict[str, Any] = module.get_submodule(path)._parameters
-            given = operands.get(role)
-            holder[own] = (
-                torch.zeros_like(holder[own]) if given is None else given.view(holder[own].shape)
-            )
+            owner: Any = module.get_submodule(path)
+            built, given = owner._parameters[own], operands.get(role)
+            given = torch.zeros_like(built) if given is None else given
+            given = given if given.shape == built.shape else given.view(built.shape)
+            # As a plain attribute too, since finding a parameter costs half a microsecond.
+            owner._parameters[own] = vars(owner)[own] = given
         hooked = module._forward_hooks or module._forward_pre_hooks
         call = module if hooked or type(module).__call__ is not _CALL else module.forward
         if self._residual and "residual" in operands:
@@ -179,6 +176,25 @@ class ModuleCallee(Callee):
 
 
 _CALL = torch.nn.Module.__call__
+
+
+def _constructor_arguments(cls: type) -> list[Parameter]:
+    """With those of its bases, if it hands *args or **kwargs on to them."""
+    found: dict[str, Parameter] = {}
+    handed_on = {Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD}
+    required_too = True
+    for init in (vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)):
+        own = named_parameters(init)[1:]
+        found |= {
+            each.name: each
+            for each in own
+            if each.name not in found and (required_too or each.default is not each.empty)
+        }
+        if not handed_on & {each.kind for each in inspect.signature(init).parameters.values()}:
+            break
+        # One that needs arguments of its own gives its base those that the base needs.
+        required_too &= all(each.default is not each.empty for each in own)
+    return sorted(found.values(), key=lambda each: each.default is not each.empty)
 
 
 class _Config:

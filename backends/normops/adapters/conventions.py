@@ -182,14 +182,17 @@ def _takes_mixed_dtypes(probe: _Probe, match: Match) -> bool:
 
 
 def _takes_strides(probe: _Probe) -> bool:
+    """The rows have no gaps, or a kernel that gives its result x's strides would overrun it."""
     operands = probe.draw()
     for name, tensor in operands.items():
-        stepped = torch.stack([tensor, tensor], -1)[..., 0]
-        for view in (stepped, tensor.transpose(0, -1).contiguous().transpose(0, -1)):
-            try:
-                probe.call_on({n: t.clone() for n, t in operands.items()} | {name: view})
-            except Exception:
-                return False
+        if name in PARAMETERS:
+            view = torch.stack([tensor, tensor], -1)[..., 0]
+        else:
+            view = tensor.transpose(0, -1).contiguous().transpose(0, -1)
+        try:
+            probe.call_on({n: t.clone() for n, t in operands.items()} | {name: view})
+        except Exception:
+            return False
     return True
 
 
@@ -203,9 +206,12 @@ def _overwritten(probe: _Probe, match: Match) -> tuple[str, ...]:
     given["dy"] = before["dy"].clone()
     with contextlib.suppress(Exception), torch.enable_grad():  # It may have no backward.
         leaves = {n: t.clone().requires_grad_() for n, t in before.items() if n != "dy"}
-        y = probe.call(leaves)[match.places[0]]
-        returned += torch.autograd.grad(y, leaves["x"], given["dy"])
-    places = {result.data_ptr() for result in returned}
+        results = probe.call(leaves)
+        upstream = [torch.zeros_like(result) for result in results]
+        upstream[match.places[0]] = given["dy"]
+        with torch.no_grad():  # Only the node of an autograd.Function has `apply`.
+            returned += results_of(results[match.places[0]].grad_fn.apply(*upstream))
+    places = {result.data_ptr() for result in returned if isinstance(result, torch.Tensor)}
     return tuple(
         name
         for name, tensor in given.items()

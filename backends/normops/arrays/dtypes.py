@@ -37,3 +37,8 @@ DTYPES = _Dtypes()
 def accumulator(*dtypes: str) -> str:
     """The type to compute in: it holds every value of all the given types."""
     return "float64" if "float64" in dtypes else "float32"
+
+
+def finfo(dtype: Any) -> Any:
+    """NumPy's, which does not know bfloat16."""
+    return (import_module("ml_dtypes") if np.dtype(dtype).kind == "V" else np).finfo(dtype)

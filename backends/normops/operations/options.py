@@ -64,15 +64,14 @@ def _residual(value: Any) -> str | None:
     return value  # type: ignore[no-any-return]
 
 
-def _switch(name: str) -> Option:
-    """An option that is on unless it is set to False."""
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"bias and affine must be True or False, got {value!r}")
+    return value
 
-    def check(value: Any) -> bool:
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, got {value!r}")
-        return value
 
-    return Option(name, True, check, lambda text: bool(["false", "true"].index(text.lower())))
+def _parse_switch(text: str) -> bool:
+    return bool(["false", "true"].index(text.lower()))
 
 
 NDIMS = Option("ndims", 1, _ndims, int, "int")
@@ -83,7 +82,7 @@ OFFSET = Option("offset", 0.0, _offset, float, "float")
 """The scale is offset + gamma."""
 RESIDUAL = Option("residual", None, _residual, str)
 """The dtype of the residual stream, where it is wider than that of the data."""
-BIAS = _switch("bias")
+BIAS = Option("bias", True, _switch, _parse_switch)
 """Without it, the operation has no beta and no dbeta."""
-AFFINE = _switch("affine")
+AFFINE = Option("affine", True, _switch, _parse_switch)
 """Without it, the operation has neither gamma nor beta, nor their gradients."""

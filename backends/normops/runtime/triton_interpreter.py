@@ -13,6 +13,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
+from normops.errors import OutOfBoundsError
+
 launches = 0
 """How many kernels the interpreter has run in this process."""
 
@@ -65,14 +69,7 @@ def _complete() -> None:
     import triton.language
     from triton.runtime import driver, interpreter
 
-    run = interpreter.InterpretedFunction.run
-
-    def counted(*arguments: Any, **keywords: Any) -> Any:
-        global launches
-        launches += 1
-        return run(*arguments, **keywords)
-
-    interpreter.InterpretedFunction.run = counted
+    _watch(interpreter)
     if not _has_gpu():
         driver.set_active(_NoDriver())
     # The interpreter has no libdevice. Triton's own functions of the same names stand in.
@@ -83,6 +80,55 @@ def _complete() -> None:
             n for n in vars(math) if not n.startswith("_") and callable(vars(module).get(n))
         ):
             setattr(module, name, _looked_up(math, name))
+
+
+def _watch(interpreter: Any) -> None:
+    """Count the launches, and stop a load or store that would land outside every tensor."""
+    builder, run = interpreter.InterpreterBuilder, interpreter.InterpretedFunction.run
+    load, store = builder.create_masked_load, builder.create_masked_store
+    spans: dict[str, tuple[int, int]] = {}
+    faults: list[str] = []
+
+    def watched_run(kernel: Any, *arguments: Any, **keywords: Any) -> Any:
+        global launches
+        launches += 1
+        given = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
+        storages = {
+            n: a.untyped_storage() for n, a in given.items() if hasattr(a, "untyped_storage")
+        }
+        # A tuple or a descriptor may hold tensors too, and then nothing can be said.
+        plain = not any(type(a) is tuple or hasattr(a, "base") for a in given.values())
+        spans.clear()
+        spans.update(
+            {n: (s.data_ptr(), s.data_ptr() + s.nbytes()) for n, s in storages.items() if plain}
+        )
+        try:
+            return run(kernel, *arguments, **keywords)
+        except Exception:
+            if faults:  # The interpreter has wrapped it in an error of its own.
+                raise OutOfBoundsError(f"{kernel.fn.__name__} {faults.pop()}") from None
+            raise
+
+    def require_inside(verb: str, pointers: Any, mask: Any) -> None:
+        stray = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+        for low, high in spans.values():
+            stray = stray[(stray < low) | (stray >= high)]
+        if spans and stray.size:
+            first = int(pointers.data.min())
+            name = min(spans, key=lambda n: max(spans[n][0] - first, first - spans[n][1] + 1))
+            faults.append(f"{verb} outside its tensors, nearest to {name}")
+            raise OutOfBoundsError
+
+    def watched_load(self: Any, pointers: Any, mask: Any, *others: Any, **keywords: Any) -> Any:
+        require_inside("reads", pointers, mask)
+        return load(self, pointers, mask, *others, **keywords)
+
+    def watched_store(self: Any, pointers: Any, value: Any, mask: Any, *others: Any) -> Any:
+        require_inside("writes", pointers, mask)
+        return store(self, pointers, value, mask, *others)
+
+    interpreter.InterpretedFunction.run = watched_run
+    builder.create_masked_load, builder.create_masked_store = watched_load, watched_store
 
 
 def _looked_up(module: ModuleType, name: str) -> Callable[..., Any]:

@@ -60,7 +60,9 @@ def _name(backend: Any, objects: dict[str, Any]) -> str:
 
 
 def own_name(backend: Any) -> str:
-    return str(getattr(backend, "name", "") or getattr(backend, "__name__", type(backend).__name__))
+    name = getattr(backend, "name", "")  # An autograd.Function has a method of that name.
+    usual = getattr(backend, "__name__", type(backend).__name__)
+    return name if name and isinstance(name, str) else str(usual)
 
 
 def _is_taken(name: str, backend: Any) -> bool:

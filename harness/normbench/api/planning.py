@@ -21,6 +21,7 @@ from normbench.records.tuned_names import untuned
 from normbench.timing.measurement import Entry
 from normbench.workers.messages import Description
 from normbench.workers.pool import labelled
+from normbench.workers.spelling import is_built_in
 from normops.arrays import DTYPES
 from normops.operations import DIRECTIONS, find
 
@@ -93,6 +94,15 @@ def in_their_forms(block: Axes, named: Sequence[Description]) -> Axes:
         wanted = not forms or any(len(d.ops) == 1 and d.knows(find(op)) for d in named)
         ops += [op] * wanted + forms
     return block.model_copy(update={"ops": tuple(dict.fromkeys(ops))})
+
+
+def is_quick_loop(settings: Settings) -> bool:
+    """Whether one kernel is held against ours on one shape, with no word on how closely."""
+    careful = {"budget", "precision", "against", "kinds"} & settings.model_fields_set
+    named = {*settings.backends, *settings.baseline}
+    own = [spec for spec in named if not is_built_in(spec)]
+    lone = len(own) == len(settings.shapes) == 1 and not settings.sweep
+    return lone and named == {*own, "numba"} and not careful
 
 
 def with_fixed_eps(settings: Settings, inventories: Sequence[Inventory]) -> Settings:
@@ -188,6 +198,7 @@ def _baselines(
         if d.runs_on(workload.device) and (d.writes_out or workload.mode != "out")
         if not d.interpreted
     ]
+    able.sort(key=lambda label: untuned(label) != label)
     earlier = settings.earlier_names(able).values()
     return tuple([label for label in (*earlier, *_PREFERRED_BASELINES, *able) if label in able][:1])
 

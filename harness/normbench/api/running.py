@@ -20,7 +20,7 @@ from normbench.errors import UsageError
 from normbench.hosts import revisions
 from normbench.hosts.cluster import Cluster
 from normbench.hosts.host import Host, Setup
-from normbench.report import changes, markdown, page, progress
+from normbench.report import changes, markdown, progress
 from normbench.store import environment
 from normbench.store.environment import Environment
 from normbench.store.reader import AGAINST
@@ -47,6 +47,7 @@ def run(
         raise UsageError("--fail-above needs a revision; add --against")
     setup = steps.set_up(settings, objects, remote=address is not None)
     settings = setup.settings
+    setup = replace(setup, quick=planning.is_quick_loop(settings))
     with contextlib.ExitStack() as stack:
         old = stack.enter_context(revisions.earlier(labelled(settings.backends), settings.against))
         setup, writer = replace(setup, earlier=old), stack.enter_context(claim("run", out, resume))
@@ -63,6 +64,8 @@ def run(
                     again = f"call run again with resume=True, out={str(writer.folder)!r}"
                 interruption.add_note(f"Interrupted. To go on: {again}")
                 raise
+        from normbench.report import page  # Matplotlib is slow to import.
+
         stored = store.load(writer.folder)
         writer.replace(store.REPORT, page.page([stored]))
         if found := against(stored):

@@ -146,6 +146,7 @@ def _arrays(path: Path) -> tuple[dict[str, Array], str | None]:
         raise ValueError("it must be a .npy, .npz or .safetensors file")
     _require_room(path.stat().st_size)
     if suffix == ".safetensors":
+        _ = DTYPES["bfloat16"]  # NumPy must know that name.
         with safetensors.safe_open(path, "numpy") as file:
             metadata = (file.metadata() or {}).get(reproducers.METADATA_KEY)
             keys = file.keys()

@@ -56,6 +56,8 @@ def _in_a_sum_over_rows(seen: Evidence) -> bool:
     return seen.output in ("dgamma", "dbeta")
 
 
+STRIDES_IGNORED = "Strides or a view's offset are ignored. Follow them, or declare `strided=False`."
+
 # Of a kind's causes, the first that fits is stated. {output} is the result at fault, and
 # {parameters} those that the operation has.
 CAUSES = [
@@ -207,7 +209,7 @@ CAUSES = [
     ),
     Cause(
         "layouts",
-        "Strides or a view's offset are ignored. Follow them, or declare `strided=False`.",
+        STRIDES_IGNORED,
         "layout",
         fits_failure="death",
     ),

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from normbench.cases.corpus import Case
 from normbench.checking import mistakes
-from normbench.checking.causes import BY_SYMPTOM, CAUSES, DECLARATIONS, Evidence
+from normbench.checking.causes import BY_SYMPTOM, CAUSES, DECLARATIONS, STRIDES_IGNORED, Evidence
 from normbench.checking.experiments import Experiments
 from normbench.checking.trial import Trial
 from normops.operations import PARAMETERS
@@ -25,6 +25,8 @@ def likely_cause(case: Case, trial: Trial, passes: Callable[[Case], bool]) -> st
     op, worst = case.steps[0].op, trial.verdict.worst
     if trial.status == "timeout":
         return "It hangs, or is slower than --timeout allows."
+    if trial.symptom == "out-of-bounds" and Experiments(case, None, passes).blames("layout"):
+        return STRIDES_IGNORED
     if trial.symptom in BY_SYMPTOM:
         return BY_SYMPTOM[trial.symptom]
     if trial.symptom == "malformed":

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
 
 from normbench.cases.inputs import Inputs
 from normbench.oracle.formulas import as_rows, rounded_sum
 from normbench.oracle.grading import Element
-from normops.arrays import DTYPES, Array, accumulator
+from normops.arrays import DTYPES, Array, accumulator, finfo
 
 # These three may be conventions, and not mistakes.
 FROM_ONE, NO_BETA = "gamma is taken as an offset from 1.", "beta is not added."
@@ -34,7 +33,7 @@ def recognise(step: Inputs, result: Array, worst: Element) -> str:
         return ""
     got = as_rows(result).astype(np.float64)
     mistakes = _mistakes(step) if worst.output == "y" else _gradient_mistakes(step, worst.output)
-    rounding = float(ml_dtypes.finfo(result.dtype).eps) / 2 * np.abs(got)
+    rounding = float(finfo(result.dtype).eps) / 2 * np.abs(got)
     gaps = {cause: (np.abs(got - mistaken) - rounding).max() for cause, mistaken in mistakes}
     # The wrong formula must explain the error, and leave no more than its own rounding.
     leeway = min(miss / 10, 2 * rounding.max() + _ARITHMETIC * np.abs(got).max())
@@ -77,13 +76,13 @@ def statistic_at_fault(step: Inputs, result: Array, worst: Element) -> tuple[str
     if not (np.isfinite(error).all() and np.isfinite(effects).all()):
         return "", ""
     factors = np.linalg.lstsq(effects, error)[0]
-    rounding = float(ml_dtypes.finfo(result.dtype).eps) * np.linalg.norm(spread + beta)
+    rounding = float(finfo(result.dtype).eps) * np.linalg.norm(spread + beta)
     if np.linalg.norm(error - effects @ factors) > np.linalg.norm(error) / 10 + rounding:
         return "", ""
     of_variance, of_mean = np.linalg.norm(effects * factors, axis=0)
     squares = (deviation * deviation).sum() * size * size
     overflow = ""
-    if abs(factors[0] + 1) < 1e-3 and squares > float(ml_dtypes.finfo(result.dtype).max):
+    if abs(factors[0] + 1) < 1e-3 and squares > float(finfo(result.dtype).max):
         overflow = f"rstd is zero, and the sum of squares is too large for {result.dtype}."
     if not (overflow or result[worst.index[:-1]].any()):  # It may never have been computed.
         return "", ""

@@ -22,7 +22,7 @@ from normbench.records.results import REUSING, THROUGH_ENGINE, Checks
 from normbench.records.tuned_names import parameters_of, untuned
 from normbench.timing.benchmark import Benchmark
 from normbench.timing.measurement import Entry, Measurement
-from normbench.timing.stopping import BLOCKS_IN_BUDGET, Rule
+from normbench.timing.stopping import BLOCKS_IN_BUDGET, LEAST, Rule
 from normbench.workers import allocator
 from normbench.workers.backend_file import split
 from normbench.workers.copy_limit import COPY
@@ -38,6 +38,7 @@ from normops.runtime.threads import usable_cores
 
 _ROOM_FOR_IDLE_WORKERS = 2 << 30
 """With less memory free than this, no process is kept for a later block or case."""
+_FEW = 3
 _GPU_BYTES_FOR_IDLE_WORKERS = 16 << 30
 """Each idle process holds a CUDA context. One set of them is kept for this much GPU memory."""
 
@@ -58,6 +59,8 @@ class Setup:
     """With `--against`: the backends as they were at that revision, by their names in results."""
     objects: Mapping[str, Any] = field(default_factory=dict)
     """The backends that were given as Python objects. For a worker process, they are pickled."""
+    quick: bool = False
+    """Whether it is one shape, of which it is enough to know who is ahead and about how far."""
 
     def choice(self, place: str | OldBackend, spec: str) -> Choice:
         """`place` is where a worker on this machine finds the backend that `spec` names."""
@@ -114,6 +117,10 @@ class Host:
         choices |= {n + THROUGH_ENGINE: replace(c, through_engine=True) for n, c in choices.items()}
         self.pool = WorkerPool(choices, settings.timeout, setup.in_process)
         self._untimed = ProcessOptions(settings.threads[0] if settings.threads else usable_cores())
+        if setup.quick:  # The processes that check the examples are likely to suit the timing too.
+            (shape,) = settings.shapes.values()
+            large = 4 * math.prod(shape) >= allocator.LARGE_BYTES
+            self._untimed = ProcessOptions(self._untimed.threads, allocator.terms("warm"), large)
         self._reported: dict[str, dict[str, str]] = {}
         """The libraries that earlier measurements have told of."""
         self._inventory = self._take_inventory()
@@ -175,7 +182,8 @@ class Host:
         checker = Checker(workers, described, plan)
         checks = checker.run(advance)
         notes = {label: note for label, worker in workers.items() if (note := worker.printed())}
-        self.pool.stop()  # Timing starts from processes that nothing has happened to.
+        if not self.setup.quick:
+            self.pool.stop()  # Timing starts from processes that nothing has happened to.
         return replace(checks, printed=notes), checker.files
 
     def measure(self, tasks: Sequence[Task]) -> Iterator[Measurement]:
@@ -210,7 +218,14 @@ class Host:
             entries |= dict.fromkeys(runners, Entry("out_of_memory", detail))
         elif runners:
             limit = None if settings.fail_above is None else 1 + settings.fail_above / 100
-            rule = Rule(settings.budget, settings.precision, task.baselines, earlier, limit)
+            rule = Rule(
+                settings.budget,
+                settings.precision,
+                task.baselines,
+                earlier,
+                limit,
+                self.setup.quick,
+            )
             calls = workload.calls(settings.seed, self.setup.given.get(workload.input))
             benchmark.run(calls, rule, {label: d.limits.eps for label, d in described.items()})
             entries |= {label: benchmark.entries[label] for label in runners}
@@ -238,6 +253,8 @@ class Host:
         self, workload: Workload, labels: Sequence[str], block: int
     ) -> dict[str, Worker]:
         """The workers for a block. Those of the first blocks are kept for the next case."""
+        # The first few blocks are sure to come, so a few backends load for all of them at once.
+        ahead = block == 0 and len(labels) <= _FEW
         kept = BLOCKS_IN_BUDGET if machine.free_bytes() > _ROOM_FOR_IDLE_WORKERS else 0
         if workload.device == "cuda":
             memory = self._inventory.machine.gpu.memory_bytes
@@ -245,7 +262,10 @@ class Host:
         self.pool.stop(set(labels) - {COPY}, from_number=kept)
         terms, number = _process_options(workload), min(block, kept)
         workers, loading = self.pool.workers(labels, terms, number), []
-        for worker in workers.values():
+        starting = list(workers.values())
+        for later in range(1, min(LEAST, kept)) if ahead else ():
+            starting += self.pool.workers([n for n in labels if n != COPY], terms, later).values()
+        for worker in starting:
             with contextlib.suppress(Failure):  # The case's first request meets it again.
                 loading.append(worker.begin_loading())
         for finish in loading:

@@ -9,12 +9,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from normbench.cases.inputs import Inputs
 from normbench.oracle.formulas import Expected, as_rows, expect
-from normops.arrays import Array
+from normops.arrays import Array, finfo
 
 LEAST_ROWS = 32
 """A row's results share its statistics, so it takes many rows to tell a bias from chance."""
@@ -65,7 +64,7 @@ def measure(step: Inputs, results: Sequence[Array]) -> Bias | None:
 
 def _errors(got: Array, expected: Expected) -> Array:
     """Each element's error in steps, and its sign. The sign is 0 where it tells nothing."""
-    value, eps = expected.value, float(ml_dtypes.finfo(got.dtype).eps)
+    value, eps = expected.value, float(finfo(got.dtype).eps)
     spacing = np.ldexp(eps, np.frexp(value)[1] - 1)
     error = got.astype(np.float64) - value
     error = (error if expected.remainder is None else error - expected.remainder) / spacing

@@ -10,12 +10,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-import ml_dtypes
 import numpy as np
 
 from normbench.cases.inputs import signs_of_copies
 from normbench.oracle.numbers import Number, Plain, system_for
-from normops.arrays import Array
+from normops.arrays import Array, finfo
 from normops.operations import Op
 
 _BLOCK = 1 << 14
@@ -113,7 +112,7 @@ class _Rows:
         self.precision = float(np.finfo(np.float64 if x.dtype == np.float64 else np.float32).eps)
         self.slack = (8 + 2 * math.sqrt(x.shape[1])) * self.precision
         narrow = op.direction == "backward" and x.itemsize == arrays.get("gamma", x).itemsize == 2
-        self.saving = float(ml_dtypes.finfo(x.dtype).eps) / 2 if narrow else 0.0
+        self.saving = float(finfo(x.dtype).eps) / 2 if narrow else 0.0
         """What it costs to save the mean for backward in the 16 bits of all the operands."""
 
     def scale(self, gamma: Array | None) -> Number:
@@ -151,7 +150,7 @@ class _Rows:
     def graded(
         self, output: str, rows: slice, value: Number, scale: Array, from_mean: Array, dtype: Array
     ) -> Expected:
-        limits = ml_dtypes.finfo(dtype)
+        limits = finfo(dtype)
         scale = np.fmax(scale, float(limits.smallest_normal))
         unit = float(limits.eps) * scale
         stable = 2 * unit + self.slack * scale + from_mean
@@ -257,13 +256,13 @@ class _Column:
 
     def graded(self, output: str, dtype: Array) -> Expected:
         value, remainder = self.total.floats()
-        limits, precision = ml_dtypes.finfo(dtype), self.along.precision
+        limits, precision = finfo(dtype), self.along.precision
         own = float(limits.eps) * np.fmax(np.abs(value), float(limits.smallest_normal))
         tight = own + 4 * precision * np.nan_to_num(self.size, posinf=np.inf)
         slack = self.along.slack + 2 * math.sqrt(self.count) * precision
         wide = 2 * own + slack * self.size
         # `typical` is the size of a sum of random signs. It is zero unless x has 16 bits.
-        narrow, typical = float(ml_dtypes.finfo(self.x.dtype).eps), np.sqrt(self.squares)
+        narrow, typical = float(finfo(self.x.dtype).eps), np.sqrt(self.squares)
         # Rounding each term to 16 bits is harmless. A running sum in 16 bits can swamp the result.
         stable = wide + 2 * narrow * typical + self.from_mean
         coarse = wide + np.fmin(3 * narrow * self.size, typical) + self.coarse_from_mean

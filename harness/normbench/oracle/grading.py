@@ -7,13 +7,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import ml_dtypes
 import numpy as np
 
 from normbench.cases.inputs import rows_last
 from normbench.oracle.formulas import Expected, as_rows, expect
 from normbench.records.results import GRADES
-from normops.arrays import Array
+from normops.arrays import Array, finfo
 from normops.operations import Dtype, Op
 
 _FEW_UNITS = 100
@@ -160,7 +159,7 @@ def _grade(got: Array, expected: Expected, dtype: Array, shape: tuple[int, ...])
         return Verdict()
     error, nan_rows = got - expected.value, False
     error = np.abs(error if expected.remainder is None else error - expected.remainder)
-    if not (error.max() < math.inf and np.abs(expected.value).max() <= ml_dtypes.finfo(dtype).max):
+    if not (error.max() < math.inf and np.abs(expected.value).max() <= finfo(dtype).max):
         error = _special_errors(got, expected.value, error, dtype)
         excused = expected.may_be_nan & np.isnan(got).all(1, keepdims=True) & (error > 0)
         error, nan_rows = np.where(excused, 0, error), bool(excused.any())
@@ -189,7 +188,7 @@ def _explained(
 ) -> Verdict:
     """The verdict, with the reason for its grade wherever the units would mislead."""
     # Where the exact value is about zero, so is the unit, and any error is a great many.
-    near_zero = "near-zero" if found.units * float(ml_dtypes.finfo(dtype).eps) > 1 else ""
+    near_zero = "near-zero" if found.units * float(finfo(dtype).eps) > 1 else ""
     if found.grade == "wrong":
         if not math.isfinite(worst.got - worst.expected):
             return replace(found, reason="non-finite")
@@ -217,7 +216,7 @@ def _over(error: Array, bound: Array) -> Array:
 
 def _special_errors(got: Array, value: Array, error: Array, dtype: Array) -> Array:
     """NaN and infinity are right exactly where the oracle, rounded to the dtype, has them."""
-    limits = ml_dtypes.finfo(dtype)
+    limits = finfo(dtype)
     overflow = float(limits.max) + math.ldexp(float(limits.eps), limits.maxexp - 2)
     rounded = np.where(np.abs(value) >= overflow, value * math.inf, value)
     same = (got == rounded) | (np.isnan(got) & np.isnan(rounded))

@@ -17,6 +17,7 @@ from normbench.records.results import (
     Row,
     Subject,
 )
+from normbench.records.tuned_names import values_text
 
 NOISY = 0.10
 """A row is flagged if its rounds leave the ratio this uncertain."""
@@ -55,6 +56,18 @@ def operation(row: Row) -> str:
 def who(subject: Subject | Row) -> str:
     """A backend, with its device unless that is the CPU."""
     return subject.backend + ("" if subject.device == "cpu" else f" ({subject.device})")
+
+
+def short_names(names: Iterable[str], room: int) -> dict[str, str]:
+    """For a narrow column: the end of each name that is too long, if that tells it apart."""
+    names = list(dict.fromkeys(names))
+    found = {name: name for name in names}
+    for shorten in (lambda name: name.rpartition(":")[2], values_text):
+        short = {name: shorten(name) for name in names}
+        for name in (name for name in names if len(found[name]) > room and short[name]):
+            if [*short.values(), *names].count(short[name]) == 1:
+                found[name] = short[name]
+    return found
 
 
 def bears_on(f: Finding, case: Any) -> bool:
@@ -165,7 +178,7 @@ def worst(findings: Sequence[Finding]) -> Finding:
     def rank(f: Finding) -> tuple[bool, bool, int, float, float]:
         grade = GRADES.index(f.grade) if f.grade else -1
         errors = f.relative_error or 0.0, f.error_units or 0.0
-        return f.status in FAILED, f.status == INCOMPLETE, grade, *errors
+        return f.status in FAILED, f.status in (INCOMPLETE, "skipped"), grade, *errors
 
     return max(findings, key=rank)
 

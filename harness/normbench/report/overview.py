@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from normbench import store
 from normbench.comparison.changes import against
 from normbench.comparison.verdict import gaps_under_times
+from normbench.records.tuned_names import untuned
 from normbench.report import changes, checks, timings, tuning
 from normbench.report.document import Block, Group, Text
 from normbench.report.failures import failures
@@ -50,8 +51,11 @@ def _of_a_run(run: Run) -> Iterator[Block]:
     yield from tuning.best_choices(run.rows)
     doubtful = {finding.backend for finding in gaps_under_times(run)}
     yield from verdicts([f for f in findings if revised or f.backend in doubtful], run.checks.notes)
-    for label, notes in () if revised else run.checks.notes.items():
-        yield from [Text(" ".join(notes), label=f"{label}: ")] * (label not in doubtful)
+    unsaid = (
+        [] if revised else [item for item in run.checks.notes.items() if item[0] not in doubtful]
+    )
+    remarks = (Text(" ".join(notes), label=f"{untuned(label)}: ") for label, notes in unsaid)
+    yield from dict.fromkeys(remarks)
     yield Text(f"Results: {run.folder / store.RESULTS}", "command")
     yield Text(f"Report: {run.folder / store.REPORT}", "command")
     if revised:

@@ -12,6 +12,8 @@ from normbench.report.document import Block, Cell, Group, Table, Text, duration,
 from normbench.report.grades import grade_text, notes
 
 _MARKS = {"fastest": "* ", "tie": "= ", "": "  "}
+_NAME_ROOM = 14
+"""What 80 columns leave for a backend's name."""
 _LEGEND = (
     "* fastest; = tied for fastest; ~ noisy. Brackets hold the 95% interval. "
     "copy: the share of a plain copy's speed. accuracy: grade and worst error in units."
@@ -40,21 +42,22 @@ def tables(rows: Sequence[Row]) -> Iterator[Block]:
 def _cases(title: str, rows: Sequence[Row]) -> Table:
     baselines = {row.baseline.removesuffix(THROUGH_ENGINE) for row in rows if row.baseline}
     against = "vs best baseline" if baselines else "speed-up"
-    against = f"vs {baselines.pop()}" if len(baselines) == 1 else against
+    short = summary.short_names([*baselines, *(row.backend for row in rows)], _NAME_ROOM)
+    against = f"vs {short[baselines.pop()]}" if len(baselines) == 1 else against
     lines: list[list[Cell | str]] = []
     for case in grouped(rows, lambda row: row.case).values():
         labels = [
             Cell(case[0].shape),
             *(Cell(word, "aside") for word in case[0].name.split(None, 1)),
         ]
-        pairs = itertools.zip_longest(labels, map(_cells, case))
+        pairs = itertools.zip_longest(labels, (_cells(row, short[row.backend]) for row in case))
         lines += [*([label or "", *(cells or ())] for label, cells in pairs), []]
     headers = "shape", "  backend", "time", against, "GB/s", "copy", "accuracy"
     return Table(title, headers, lines, range(2, 7))
 
 
-def _cells(row: Row) -> list[Cell | str]:
-    name = Cell(_MARKS[row.place] + row.backend, "strong" * bool(row.place))
+def _cells(row: Row, backend: str) -> list[Cell | str]:
+    name = Cell(_MARKS[row.place] + backend, "strong" * bool(row.place))
     accuracy = Cell(grade_text(row) if row.grade else "", row.grade)
     if row.median_us is None:
         return [name, "", Cell(row.status, row.status), "", "", accuracy]

@@ -26,7 +26,7 @@ from normbench.timing.measurement import Entry
 from normbench.timing.rounds import alternate
 from normbench.timing.stopping import Rule
 from normbench.workers.copy_limit import COPY, copy_inputs
-from normbench.workers.messages import Failure, Outcome
+from normbench.workers.messages import Failure, Outcome, Round
 from normbench.workers.process import Worker
 from normbench.workers.timer import Method
 
@@ -71,7 +71,7 @@ class Benchmark:
             for case, names in by_case(runners):
                 self._open(case, names)
             if self._sound(runners):
-                spent += self._time(runners, rule.block_seconds)
+                spent += self._time(runners, rule)
             for case, names in by_case(runners):
                 self._close(case, names)
             seconds = {name: self.entries[name].seconds for name in self._sound(runners)}
@@ -136,7 +136,7 @@ class Benchmark:
         if detail and entry.status == "ok":
             self.entries[name] = Entry("wrong", detail, "wrong", entry.units, reason=reason)
 
-    def _time(self, runners: Sequence[str], seconds: float) -> float:
+    def _time(self, runners: Sequence[str], rule: Rule) -> float:
         """One block. Gives what it costs of the budget: at least its share, for its processes."""
         if not self.blocks:
             self._ask(COPY, "open", [copy_inputs(self.workload.bytes_moved)], self.method)
@@ -144,7 +144,12 @@ class Benchmark:
         for name in names:
             self._ask(name, "prepare")
         rng = generator(self.method.seed, "order", len(self.blocks))
-        samples = alternate(lambda name: self._ask(name, "round"), names, rng, seconds)
+        seconds = rule.block_seconds
+
+        def suffice(so_far: Mapping[str, Sequence[Round]]) -> bool:
+            return rule.ends_block([[r.seconds for r in so_far[n]] for n in self._sound(so_far)])
+
+        samples = alternate(lambda name: self._ask(name, "round"), names, rng, seconds, suffice)
         for name, rounds in samples.items():
             times = [float(f"{each.seconds:.5g}") for each in rounds]
             self._update(name, seconds=self.entries[name].seconds + times)

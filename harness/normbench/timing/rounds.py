@@ -18,6 +18,7 @@ def alternate(
     names: Iterable[str],
     rng: np.random.Generator,
     seconds: float,
+    suffice: Callable[[dict[str, list[Round]]], bool] = lambda samples: False,
 ) -> dict[str, list[Round]]:
     """Each one's rounds, for about that long. `take_turn` gives None for one that has failed.
 
@@ -34,5 +35,5 @@ def alternate(
                 else:
                     samples[name].append(found)
         enough = any(len(rounds) >= MOST for rounds in samples.values())
-        done = enough or time.monotonic() >= deadline
+        done = enough or suffice(samples) or time.monotonic() >= deadline
     return samples

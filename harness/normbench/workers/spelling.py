@@ -6,7 +6,6 @@ import ast
 import difflib
 import pkgutil
 import re
-import sys
 from collections.abc import Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
@@ -61,7 +60,7 @@ def _file_of(module: str) -> Path | None:
     top, *parts = module.split(".")
     if not all(part.isidentifier() for part in (top, *parts)):
         raise UsageError(f"{module!r} is neither a module nor a file that ends in .py")
-    if top in sys.modules:
+    if top == "__main__":
         return None
     if not (found := find_spec(top) or PathFinder.find_spec(top, [str(Path.cwd())])):
         raise UsageError(f"there is no module {top}")

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from normbench.cases import values
 from normbench.cases.inputs import Inputs, Placed, for_kernel, shape_text
-from normops.arrays import DTYPES, Array, accumulator
+from normops.arrays import DTYPES, Array, accumulator, finfo
 from normops.operations import Op
 
 VECTOR_WIDTH = 128
@@ -56,7 +55,7 @@ class CaseMaker:
         self.kind, self.op, self.dtype, self.eps, self.device = kind, op, dtype, eps, device
         self.seed, self.rng = seed, values.generator(seed, kind, dtype)
         self.backward, self.half = op.direction == "backward", DTYPES[dtype].itemsize == 2
-        limits = ml_dtypes.finfo(DTYPES[dtype])
+        limits = finfo(DTYPES[dtype])
         self.largest, self.smallest = float(limits.max), float(limits.smallest_normal)
         self.ulp = float(limits.eps)
         self.other_dtype = "float64" if dtype == "float32" else "float32"
