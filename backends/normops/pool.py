@@ -7,9 +7,12 @@ result's block. So a block is free exactly when the pool holds the only referenc
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,6 +38,25 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArray[An
     if _poisoned:
         block.fill(0xFF)
     return np.ndarray(shape, dtype, block, offset)
+
+
+def aligned_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], NDArray[Any]]:
+    """A function like `empty`. For small arrays it has a block of its own, and need not search."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= SMALLEST:
+        return functools.partial(empty, shape, dtype, size)
+    block = np.empty(size + _LINE, np.uint8)
+    entry = block, -block.ctypes.data % _LINE
+    del block
+    view, unused = functools.partial(np.ndarray, shape, dtype, *entry), _references(entry)
+
+    def allocate() -> NDArray[Any]:
+        array = view()  # Before counting, so that two threads cannot both find the block free.
+        if _references(entry) == unused + 1 and not _poisoned:
+            return array
+        return empty(shape, dtype, size)
+
+    return allocate
 
 
 def _take(size: int) -> tuple[NDArray[np.uint8], int]:

@@ -73,6 +73,13 @@ def test_the_library_calls_it_and_pickle_keeps_it(native):
         np.testing.assert_allclose(out, expected, 1e-6)
 
 
+def test_results_are_aligned_and_never_handed_out_twice(native):
+    kernel = native()
+    rows = [normops.rms_norm(X, GAMMA, backend=kernel)[0] for _ in range(4)]
+    assert [row.ctypes.data % 64 for row in rows] == [0] * 4
+    assert len({row.ctypes.data for row in rows}) == 4
+
+
 @pytest.mark.parametrize(
     ("fault", "told"),
     [

@@ -134,7 +134,7 @@ def test_what_was_not_checked_is_not_ok():
         (normbench.check, {"dtype": "float32"}, "did you mean 'dtypes'"),
         (normbench.check, {"shapes": "2x8"}, "takes no shapes"),
         (normbench.check, {"backends": [3]}, "backends"),
-        (normbench.check, {"ops": "rms_norm:ofset=1"}, "takes each of axis, offset once"),
+        (normbench.check, {"ops": "rms_norm:ofset=1"}, "takes each of axis, offset, affine once"),
         (
             normbench.run,
             {"backends": "numpy", "shapes": "8", "ops": "rms_norm:axis=1"},

@@ -46,7 +46,7 @@ def test_a_misspelt_option_is_named():
     with pytest.raises(ValueError, match="did you mean 'float32'"):
         assert_correct(two_pass, dtypes="flaot32")
     with pytest.raises(ValueError, match="arrays must be among"):
-        normops.backend(arrays="jax")
+        normops.backend(arrays="jx")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def causes(backend, kinds, dtype="float32"):
 
 def test_every_kind_has_a_usual_cause():
     explained = {kind for cause in CAUSES for kind in cause.kinds.split()} | set(BY_SYMPTOM)
-    assert explained == set(corpus.KINDS) - {"combinations"}
+    assert explained == set(corpus.KINDS) - {"combinations"} | {"out-of-bounds"}
 
 
 def test_squares_that_overflow_are_named_on_any_kind():

@@ -50,7 +50,7 @@ def test_every_kind_has_a_planted_fault():
 def test_the_usual_eps_misses_the_documented_examples():
     (finding,) = examine(faulty_formulas.eps_fixed, ["examples"], ["float64"]).findings
     assert finding.fails
-    assert finding.cause == "eps is fixed at 1e-05."
+    assert finding.cause == "eps is fixed at 1e-05. If that is by design, declare `eps=1e-05`."
 
 
 def test_offsets_that_wrap_are_caught_in_the_last_rows():

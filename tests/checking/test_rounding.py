@@ -130,7 +130,7 @@ def test_either_rounding_of_the_sum_is_tight_and_is_told(centred, convention):
 
     backend = normops.backend(op="add_layer_norm" if centred else "add_rms_norm")(kernel)
     checks = assert_correct(backend, dtypes=HALF, kinds=["ordinary", "residual"], tight=True)
-    assert {finding.conventions for finding in checks.findings} == {convention}
+    assert {finding.conventions for finding in checks.findings} == {f"{convention} unrounded-xhat"}
 
 
 def test_a_whole_row_of_nan_is_right_only_where_the_row_holds_infinity():

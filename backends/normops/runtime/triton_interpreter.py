@@ -92,7 +92,8 @@ def _watch(interpreter: Any) -> None:
     def watched_run(kernel: Any, *arguments: Any, **keywords: Any) -> Any:
         global launches
         launches += 1
-        given = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
+        given = dict(zip(kernel.arg_names, arguments, strict=False))
+        given |= {name: keywords[name] for name in kernel.arg_names if name in keywords}
         storages = {
             n: a.untyped_storage() for n, a in given.items() if hasattr(a, "untyped_storage")
         }

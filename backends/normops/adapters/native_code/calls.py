@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -34,8 +33,7 @@ class Call:
     def _allocator(self, shape: tuple[int, ...], dtype: str, aligned: bool) -> Callable[[], Array]:
         """Rows start on a cache line however few they are, as torch's do."""
         if aligned and self.problem.x.device == "cpu":
-            kind = DTYPES[dtype]
-            return functools.partial(pool.empty, shape, kind, math.prod(shape) * kind.itemsize)
+            return pool.aligned_allocator(shape, DTYPES[dtype])
         return self.problem.framework.allocator(shape, dtype, self.problem.x.device)
 
     def numbers(self, eps: float) -> Array:
