@@ -48,7 +48,8 @@ def aligned_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[
     block = np.empty(size + _LINE, np.uint8)
     entry = block, -block.ctypes.data % _LINE
     del block
-    view, unused = functools.partial(np.ndarray, shape, dtype, *entry), _references(entry)
+    view: Callable[[], NDArray[Any]] = functools.partial(np.ndarray, shape, dtype, *entry)
+    unused = _references(entry)
 
     def allocate() -> NDArray[Any]:
         array = view()  # Before counting, so that two threads cannot both find the block free.
