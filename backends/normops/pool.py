@@ -48,7 +48,8 @@ def aligned_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[
     block = np.empty(size + _LINE, np.uint8)
     entry = block, -block.ctypes.data % _LINE
     del block
-    view: Callable[[], NDArray[Any]] = functools.partial(np.ndarray, shape, dtype, *entry)
+    make: Callable[..., NDArray[Any]] = np.ndarray
+    view = functools.partial(make, shape, dtype, *entry)
     unused = _references(entry)
 
     def allocate() -> NDArray[Any]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import inspect
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -37,6 +40,10 @@ class Callee(ABC):
     @abstractmethod
     def adapter(self) -> str:
         """The few lines that make a backend of the class by hand."""
+
+    def reusing(self) -> Callee:
+        """The same, for operands of one layout, where only the latest bound call need work."""
+        return self
 
     def refusal(self, cause: str) -> BuildError:
         return BuildError(
@@ -147,9 +154,17 @@ class ModuleCallee(Callee):
         names = sorted(shapes, key=lambda name: is_name_for("beta", name.rpartition(".")[2]))
         return dict(zip(("gamma", "beta"), names, strict=False))
 
+    def _ready(self, width: int, eps: float, device: Any, dtype: Any, thread: int) -> Any:
+        return self._built(_Config(width, eps)).to(device, dtype).requires_grad_(False)
+
+    def reusing(self) -> Callee:
+        twin = copy.copy(self)
+        vars(twin)["_ready"] = functools.lru_cache(maxsize=16)(self._ready)
+        return twin
+
     def bind(self, operands: Operands, eps: float, width: int) -> Callable[[], Any]:
         x = operands["x"]
-        module = self._built(_Config(width, eps)).to(x.device, x.dtype).requires_grad_(False)
+        module = self._ready(width, eps, x.device, x.dtype, threading.get_ident())
         for role, name in self._places.items():
             path, _, own = name.rpartition(".")
             owner: Any = module.get_submodule(path)

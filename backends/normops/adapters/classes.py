@@ -14,7 +14,7 @@ from normops.adapters.conventions import Conventions, find_conventions, named_op
 from normops.adapters.declaration import Declaration, Declared
 from normops.adapters.torch_gradients import bind_backward
 from normops.arrays import Array
-from normops.interface import Operands, Problem
+from normops.interface import Kernel, Operands, Problem
 from normops.operations import DIRECTIONS, PARAMETERS, Op, pack
 
 
@@ -55,13 +55,28 @@ class ClassBackend(Declared):
             return self._forward(self.filled(op, operands), eps)
         return bind_backward(lambda given: self._forward(given, eps)(), op, operands, self.declared)
 
-    def _forward(self, operands: Operands, eps: float) -> Callable[[], Any]:
+    def plan(self, problem: Problem) -> Kernel:
+        """A module is built once for each thread and eps, and not for each call."""
+        if problem.op.direction == "backward" or self.overwrites:
+            return super().plan(problem)
+        op, callee = self.declared.op_in("forward"), self._callee.reusing()
+
+        def kernel(operands: Operands, eps: float, out: Array) -> Any:
+            self.limits.require_eps(eps)
+            with torch.no_grad():  # The library records the call itself.
+                return self._forward(self.filled(op, operands), eps, callee)()
+
+        return kernel
+
+    def _forward(
+        self, operands: Operands, eps: float, callee: Callee | None = None
+    ) -> Callable[[], Any]:
         shape, places, axis = operands["x"].shape, self._places, self.declared.op.axis
         as_it_is = self._rank in (None, len(shape))
         if not as_it_is:
             taken = _in_rank(tuple(shape), axis, self._rank or 0)
             operands = {n: a if n in PARAMETERS else a.reshape(taken) for n, a in operands.items()}
-        call = self._callee.bind(operands, eps, shape[axis or -1])
+        call = (callee or self._callee).bind(operands, eps, shape[axis or -1])
 
         def selected() -> Any:
             returned = call()

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from normops.adapters.declaration import IN_PLACE, Declaration, Declared
 from normops.adapters.signatures import Signature, require_known
 from normops.arrays import Array, frameworks
-from normops.interface import Operands, Problem
+from normops.interface import Kernel, Operands, Problem
 from normops.operations import DIRECTIONS, Op, pack
 from normops.runtime import import_module
 
@@ -60,6 +61,24 @@ class FunctionBackend(Declared):
         if op.direction == "backward" and self.declared.saves:
             saved = self._saved(self.forward_operands(op, operands), eps)
         return self._bound(op, self._converted(self.filled(op, operands)), eps, out, saved)
+
+    def plan(self, problem: Problem) -> Kernel:
+        """A forward that takes its operands as they come needs nothing bound."""
+        op = self.declared.op_in(problem.op.direction)
+        signature = self._signatures.get(op.direction)
+        plain = op.direction == "forward" and not (self.overwrites or self.writes_out)
+        if not (signature and plain and {*op.inputs} == {*problem.layouts}):
+            return super().plan(problem)
+        function = partial(self.function, **signature.keywords(self.parameters, None))
+        slots, saves, count = signature.slots, self.declared.saves, len(op.outputs)
+        require_eps = self.limits.require_eps
+
+        def kernel(operands: Operands, eps: float, out: Array) -> Any:
+            require_eps(eps)
+            returned = function(*[eps if n == "eps" else operands.get(n) for n in slots])
+            return pack(returned[:count]) if saves else returned
+
+        return kernel
 
     def _converted(self, operands: Operands) -> Operands:
         """As the function takes them."""

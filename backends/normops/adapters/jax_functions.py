@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from normops.adapters.declaration import Declared
 from normops.adapters.functions import FunctionBackend
 from normops.arrays import Array
 from normops.errors import UnsupportedError
@@ -41,7 +42,7 @@ class JaxFunction(FunctionBackend):
         return jax.enable_x64(True)(finished) if wide else finished
 
     def plan(self, problem: Problem) -> Kernel:
-        kernel = super().plan(problem)
+        kernel = Declared.plan(self, problem)
         return lambda *call: pack([np.array(result) for result in unpack(kernel(*call))])
 
     def _converted(self, operands: Operands) -> Operands:

@@ -76,8 +76,8 @@ def closest(operands: Operands, returned: Any, eps: float, axis: int | None) -> 
         op = op.given(bias="beta" in operands) if "gamma" in operands else op.given(affine=False)
         for place in results.keys() - places:
             for form in _with_offsets(op, wide, results[place], eps):
-                misfit = _distance(results[place], formula(form, wide, eps))
-                found.append(Match(form, misfit, (place, *places)))
+                distance = _distance(results[place], formula(form, wide, eps))
+                found.append(Match(form, distance, (place, *places)))
     return min(found, key=lambda match: match.misfit, default=None)
 
 
@@ -103,6 +103,13 @@ def formula(op: Op, operands: Operands, eps: float) -> Tensor:
     if "gamma" in operands:
         y = y * (op.offset + operands["gamma"])
     return (y + operands.get("beta", 0)).movedim(-1, op.axis or -1)  # type: ignore[no-any-return]
+
+
+def misfit(op: Op, operands: Operands, y: Tensor, eps: float) -> float:
+    """How far y is from the operation's. What beta adds does not count toward its size."""
+    wide = {name: tensor.detach().to("cpu", torch.float64) for name, tensor in operands.items()}
+    beta = formula(op, wide | {"x": torch.zeros_like(wide["x"])}, 1.0)
+    return _distance(y.detach().to("cpu", torch.float64) - beta, formula(op, wide, eps) - beta)
 
 
 def _distance(got: Tensor, expected: Tensor) -> float:

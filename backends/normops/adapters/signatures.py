@@ -94,7 +94,7 @@ class Signature:
     def require_complete(self, parameters: Mapping[str, Any]) -> None:
         """Raise unless these keywords are all that it still needs."""
         if self._parameters:
-            self._require(False, **self._keywords(parameters, None))
+            self._require(False, **self.keywords(parameters, None))
 
     def _require(self, partially: bool, /, **keywords: Any) -> None:
         signature = inspect.signature(self.function)
@@ -106,7 +106,7 @@ class Signature:
                 f"{self.name} must take ({', '.join(self.slots)}), but takes {signature}{hint}"
             ) from None
 
-    def _keywords(self, parameters: Mapping[str, Any], out: Array) -> dict[str, Any]:
+    def keywords(self, parameters: Mapping[str, Any], out: Array) -> dict[str, Any]:
         found = {name: parameters[name] for name in self.tunable(parameters) if name in parameters}
         by_keyword = "out" not in self.slots and (out is not None or self.needs_out)
         return found | {"out": out} if by_keyword else found
@@ -115,14 +115,14 @@ class Signature:
         self, values: Mapping[str, Any], saved: Sequence[Any], parameters: Mapping[str, Any]
     ) -> Callable[[], Any]:
         """`values` has the operands, `eps` and `out`."""
-        keywords = self._keywords(parameters, values.get("out"))
+        keywords = self.keywords(parameters, values.get("out"))
         return partial(self.function, *map(values.get, self.slots), *saved, **keywords)
 
     def bind_but_out(
         self, values: Mapping[str, Any], saved: Sequence[Any], parameters: Mapping[str, Any]
     ) -> Callable[[Array], Any]:
         """As `bind`, for a call that is given a new `out` each time."""
-        function, keywords = self.function, self._keywords(parameters, None)
+        function, keywords = self.function, self.keywords(parameters, None)
         arguments = [*map(values.get, self.slots), *saved]
         if "out" not in self.slots:
             del keywords["out"]

@@ -16,9 +16,10 @@ from normops import dispatch, registry
 from normops.arrays import keys
 from normops.arrays.torch_arrays import FRAMEWORK, TORCH_DTYPES
 from normops.interface import Kernel, Operands
-from normops.operations import Op
+from normops.operations import Op, find
 from normops.peers import torch_layers
 from normops.pytorch import calls, modes
+from normops.pytorch.norms import Norm
 
 Form = tuple[float, int | None]
 """A layer's offset and axis."""
@@ -140,6 +141,29 @@ def _nested(op: Op, operands: Operands, shape: Sequence[int], eps: Any, form: Fo
     elif op.centred and x.lengths() is not None and x._ragged_idx == 1 and len(shape) < x.ndim - 1:
         return torch.nested.nested_tensor_from_jagged(part(x.values()), x.offsets(), x.lengths())
     return _torchs(op, operands, shape, eps, form)
+
+
+def takes(operands: Operands) -> bool:
+    """Whether our kernels can be given these tensors as they are."""
+    present = [a for a in operands.values() if a is not None]
+    return (
+        _are_plain(operands)
+        and all(a.dtype in _DTYPES and a.device == operands["x"].device for a in present)
+        and all(a.layout == torch.strided and not a.is_nested for a in present)
+        and _has_kernels(operands["x"].device.type)
+    )
+
+
+def torchs_norm(layer: Any, x: Tensor, centred: bool, form: Form) -> Norm:
+    """What one of torch's own layers, or of ours, computes on x."""
+    shape, (offset, axis) = layer.normalized_shape, form
+    names = tuple(name for name in ("weight", "bias") if getattr(layer, name, None) is not None)
+    op = find("layer_norm" if centred else "rms_norm").given(ndims=len(shape), axis=axis)
+    op = op.given(offset=offset, bias="bias" in names) if names else op.given(affine=False)
+    operands = {"x": x, "gamma": layer.weight, "beta": getattr(layer, "bias", None)}
+    with torch.no_grad():
+        y = _torchs(op, operands, shape, layer.eps, form)
+    return Norm(op, _number(layer.eps, x), names, y.dtype, y.stride())
 
 
 def _have_plain_types(operands: Operands) -> bool:

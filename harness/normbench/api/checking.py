@@ -43,6 +43,6 @@ def check(backends: Any, given: Mapping[str, Any], out: Path | None, in_process:
         steps.run_checks(
             hosts, setup, planning.checks(settings, blocks, setup.given, named), writer
         )
-        writer.start(steps.environment("check", setup, hosts))
+        writer.start(steps.environment("check", setup, hosts.inventories))
     terminal.show(tracebacks(hosts.pool.errors), stderr=True)
     return writer.folder

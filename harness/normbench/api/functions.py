@@ -1,7 +1,9 @@
-"""The three functions. Their imports take a while, and so are left to the first call."""
+"""The entry points. Their imports take a while, and so are left to the first call."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -55,8 +57,30 @@ def run(
     return load(running.run(backends, settings, preset, _path(out), resume, cluster))
 
 
+def model(
+    source: Place | Callable[[], Any],
+    backends: Any = (),
+    *,
+    out: Place | None = None,
+    **settings: Any,
+) -> Result:
+    """Find a model's norms, grade them on its activations, and time backends in their place.
+
+    Args:
+        source: A Hugging Face name or folder; or a function that returns a model and its inputs,
+            as itself or as "path.py:name".
+        backends: As for `check`. They run in this process. By default, the kernels of `patch`.
+        out: The folder to write. By default a new one in results/.
+        settings: Any of `dtypes`, `threads`, `budget`, `seed` and `params`.
+    """
+    from normbench.api import modelling
+
+    given = source if callable(source) else os.fspath(source)
+    return load(modelling.model(given, backends, settings, _path(out)))
+
+
 def load(folder: Place) -> Result:
-    """What an earlier `check` or `run` stored."""
+    """What an earlier `check`, `run` or `model` stored."""
     from normbench import store
     from normbench.api.result import Result
 

@@ -41,7 +41,7 @@ def run(
     out = out or latest_run() if resume else out
     earlier = environment.read(out) if resume and out else None
     if earlier and earlier.command != "run":
-        raise UsageError(f"{out} holds a check, not a run")
+        raise UsageError(f"{out} holds a {earlier.command}, not a run")
     settings = _settings(preset, options, earlier)
     if not settings.against and settings.fail_above is not None:
         raise UsageError("--fail-above needs a revision; add --against")
@@ -95,7 +95,7 @@ def _sweep(
     settings = setup.settings
     blocks = planning.blocks(settings, hosts.inventories, setup.given, timing=True)
     workloads = sweeps.expand(blocks, settings.eps)
-    now = steps.environment("run", setup, hosts, len(workloads))
+    now = steps.environment("run", setup, hosts.inventories, len(workloads))
     if earlier:
         earlier.require_same(now)
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from normbench.cases import corpus, input_files
 from normbench.checking.checker import CheckPlan
 from normbench.config.settings import Settings
 from normbench.hosts.cluster import Cluster
-from normbench.hosts.host import Host, Setup
+from normbench.hosts.host import Host, Inventory, Setup
 from normbench.records.results import FAILED, Checks, Finding
 from normbench.records.tuned_names import parameters_of, untuned
 from normbench.report import progress
@@ -38,7 +38,9 @@ def set_up(
     return tuning.expanded(setup)
 
 
-def environment(command: str, setup: Setup, hosts: Host | Cluster, cases: int = 0) -> Environment:
+def environment(
+    command: str, setup: Setup, hosts: Sequence[Inventory], cases: int = 0
+) -> Environment:
     records = {
         host.name: HostRecord(
             machine=host.machine,
@@ -52,7 +54,7 @@ def environment(command: str, setup: Setup, hosts: Host | Cluster, cases: int = 
             },
             broken={label: failure.detail for label, failure in host.broken.items()},
         )
-        for host in hosts.inventories
+        for host in hosts
     }
     return Environment(
         format_version=FORMAT_VERSION,

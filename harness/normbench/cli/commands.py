@@ -50,6 +50,10 @@ def run(as_markdown: bool = False, **options: Any) -> int:
         return 130
 
 
+def model(dtype: str | None = None, **options: Any) -> int:
+    return _shown(api.model(dtypes=dtype, **options))
+
+
 def _shown(result: Result, as_markdown: bool = False) -> int:
     if as_markdown and (found := comparing.against(result.stored)):
         _show_changes(found, result.stored.environment.config.fail_above, True)

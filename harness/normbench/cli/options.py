@@ -73,6 +73,10 @@ FAIL_ABOVE = _option(
 MARKDOWN = _option("--markdown", "Print the comparison as Markdown.")
 RESUME = _option("--resume", "Finish the run in --out, or the latest in results/.")
 CLUSTER = _option("--cluster ADDRESS", "Spread the cases over this Dask scheduler's workers.")
+MODEL_BACKEND = _option("--backend B", "Repeatable. Default: numba, as patch swaps it in.")
+MODEL_DTYPE = _option("--dtype T", "Cast the model to this dtype.")
+MODEL_BUDGET = _option("--budget SECONDS", "Of rounds for one phase. Default: 10.")
+_MODEL = "A Hugging Face name or folder, or path.py:function that returns (model, inputs)."
 REPORT_FILE = _option(
     "--out FILE",
     "An .html file, or .svg or .png for the bandwidth plot alone. Default: report.html in DIR, or",
@@ -170,6 +174,21 @@ def run(
 ) -> None:
     """Time the backends that are right, over a sweep of shapes."""
     _finish("run", locals())
+
+
+@app.command()
+def model(
+    source: Annotated[str, Argument(metavar="MODEL", help=_MODEL)],
+    backends: Texts = MODEL_BACKEND,
+    params: Texts = PARAM,
+    dtype: str | None = MODEL_DTYPE,
+    seed: int | None = SEED,
+    threads: list[int] | None = THREADS,
+    budget: float | None = MODEL_BUDGET,
+    out: Path | None = OUT,
+) -> None:
+    """Find a model's norms, grade them, and time backends in their place."""
+    _finish("model", locals())
 
 
 @app.command()

@@ -23,7 +23,8 @@ def exit_status(run: Run) -> tuple[int, str]:
     ):
         status, problem = FAIL, ""
     else:
-        status, problem = PASS, (_gap_in_run if run.environment.command == "run" else _gap)(run)
+        gap = {"run": _gap_in_run, "model": _gap_in_model}.get(run.environment.command, _gap)
+        status, problem = PASS, gap(run)
     if status != FAIL and not run.finished:
         problem = "the run is not finished; --resume does the rest"
     return NO_VERDICT if problem else status, problem
@@ -53,6 +54,15 @@ def _gap(run: Run) -> str:
     if not checked or (run.environment.config.backends and unchecked):
         return f"incomplete: no case was checked for {', '.join(unchecked)}, and that is not a pass"
     return _incomplete(run.checks.findings)
+
+
+def _gap_in_model(run: Run) -> str:
+    checked = {finding.backend for finding in run.checks.findings if finding.cases}
+    labels = (name for host in run.environment.hosts.values() for name in host.backends)
+    if not run.checks.findings:
+        return "none of its norms is a LayerNorm or an RMSNorm that can be graded or swapped"
+    idle = ", ".join(label for label in labels if label not in checked)
+    return idle and f"{idle} took none of the model's norms, and that is not a pass"
 
 
 def _gap_in_run(run: Run) -> str:

@@ -20,6 +20,8 @@ ROUNDED_XHAT, UNROUNDED_XHAT = "rounded-xhat", "unrounded-xhat"
 """The conventions in which honest kernels differ."""
 THROUGH_ENGINE = "+autograd"
 """Ends the name of a baseline whose backward is called through torch's autograd engine."""
+IN_MODEL = "in-model"
+"""In place of a mode, for a time that was taken between a model's other layers."""
 REUSING, SYSTEM = "reusing", "system"
 """Allocators: freed memory stays in the process and is used again; or it is left as it is."""
 GRADES = ("tight", "stable", "coarse", "wrong")

@@ -175,12 +175,22 @@ def engine_costs(rows: Sequence[Row]) -> Iterator[str]:
 def worst(findings: Sequence[Finding]) -> Finding:
     """The one that a cell of the check matrix shows."""
 
-    def rank(f: Finding) -> tuple[bool, bool, int, float, float]:
-        grade = GRADES.index(f.grade) if f.grade else -1
-        errors = f.relative_error or 0.0, f.error_units or 0.0
-        return f.status in FAILED, f.status in (INCOMPLETE, "skipped"), grade, *errors
+    return max(findings, key=_gravity)
 
-    return max(findings, key=rank)
+
+def _gravity(f: Finding) -> tuple[bool, bool, int, float, float]:
+    grade = GRADES.index(f.grade) if f.grade else -1
+    errors = f.relative_error or 0.0, f.error_units or 0.0
+    return f.status in FAILED, f.status in (INCOMPLETE, "skipped"), grade, *errors
+
+
+def worst_layers(findings: Sequence[Finding]) -> list[Finding]:
+    """Of a model's findings, each contender's three worst."""
+    ordered = sorted(findings, key=_gravity, reverse=True)
+    by_backend = grouped(ordered, lambda finding: finding.backend)
+    return [
+        f for backend in grouped(findings, lambda f: f.backend) for f in by_backend[backend][:3]
+    ]
 
 
 def ran(finding: Finding) -> bool:

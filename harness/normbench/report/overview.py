@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 
 from normbench import store
 from normbench.comparison.changes import against
 from normbench.comparison.verdict import gaps_under_times
 from normbench.records.tuned_names import untuned
-from normbench.report import changes, checks, timings, tuning
+from normbench.report import changes, checks, models, timings, tuning
 from normbench.report.document import Block, Group, Text
 from normbench.report.failures import failures
 from normbench.report.verdicts import verdicts
 from normbench.store import Run
+from normbench.store.reader import SHAPES
 
 
 def blocks(run: Run, problem: str = "") -> list[Block]:
     printed = [Text(note, label=f"{label}: ") for label, note in run.checks.printed.items()]
-    own = _of_a_run(run) if run.environment.command == "run" else _of_a_check(run)
+    own = {"run": _of_a_run, "model": _of_a_model}.get(run.environment.command, _of_a_check)(run)
     return [*printed, *own, *[Text(problem, "warning")] * bool(problem)]
 
 
@@ -35,6 +37,15 @@ def _of_a_check(run: Run) -> Iterator[Block]:
     if idle := [kind for kind in config.kinds if kind not in applied]:
         yield Text(f"No case of {', '.join(idle)} applies to what was checked.")
     yield Group([*verdicts(findings, run.checks.notes), Text(f"Stored in {run.folder}", "command")])
+
+
+def _of_a_model(run: Run) -> Iterator[Block]:
+    yield from (block for own in models.chapters(run).values() for block in own)
+    yield Group(list(models.verdict(run)))
+    if run.rows:
+        again = shlex.join(["normbench", "run", "--config", str(run.folder / SHAPES)])
+        yield Text(f"Its shapes alone: {again}", "command")
+    yield Text(f"Report: {run.folder / store.REPORT}", "command")
 
 
 def _of_a_run(run: Run) -> Iterator[Block]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from normbench.comparison.changes import against, compare
 from normbench.errors import UsageError
 from normbench.records.results import FAILED
-from normbench.report import changes, checks, heat_maps, html, sources, timings, tuning
+from normbench.report import changes, checks, heat_maps, html, models, sources, timings, tuning
 from normbench.report.document import Block, Cell, Group, Image, Table, Text
 from normbench.report.failures import failures
 from normbench.report.grades import notes
@@ -28,21 +28,27 @@ _INTRODUCTIONS = {
 
 
 def page(runs: Sequence[Run]) -> bytes:
-    named = sources.named(runs)
+    every = sources.named(runs)
+    named = {name: run for name, run in every.items() if not run.model}
     timed, colours = sources.timed(named), drawing.colours(runs)
     chapters: dict[str, list[Block]] = {
-        "Verdict": [*(_verdict(name, run) for name, run in named.items()), *_comparisons(named)],
+        "Verdict": [*(_verdict(name, run) for name, run in every.items()), *_comparisons(every)],
+        **{
+            f"{title} ({name})" if len(every) > 1 else title: own
+            for name, run in every.items()
+            for title, own in (models.chapters(run) if run.model else {}).items()
+        },
         "Bandwidth against size": _plots(bandwidth.panels(timed, colours)),
         "Speed-up": [block for source in timed for block in heat_maps.heat_maps(source)],
         "Tuning": [table for run in runs for table in tuning.tables(run.rows)],
         "Speed against accuracy": _plots(accuracy.panels(timed, colours)),
         "Checks": [block for name in named for block in _checks(name, named)],
-        "Environment": [_environment(named)],
+        "Environment": [_environment(every)],
     }
     for title, introduction in _INTRODUCTIONS.items() if timed else ():
         chapters[title].insert(0, Text(introduction, "aside"))
     blocks = [Group(own, title, "chapter") for title, own in chapters.items()]
-    return html.whole(f"normbench: {', '.join(named)}", blocks).encode()
+    return html.whole(f"normbench: {', '.join(every)}", blocks).encode()
 
 
 def bandwidth_plot(runs: Sequence[Run], kind: str) -> bytes:
@@ -63,8 +69,12 @@ def _verdict(name: str, run: Run) -> Group:
     findings = run.checks.findings
     failed = any(f.fails for f in findings) or any(row.status in FAILED for row in run.rows)
     untimed = run.environment.command == "run" and not any(row.status == "ok" for row in run.rows)
+    origin = Text(f"{name}: {sources.machine_text(run.environment.facts())}", "aside")
+    if run.model:
+        own = [origin, Text(run.model.name, "strong"), *models.verdict(run)]
+        return Group(own, style="verdict" + " failed" * failed)
     blocks = [
-        Text(f"{name}: {sources.machine_text(run.environment.facts())}", "aside"),
+        origin,
         *[Text("A backend was wrong, crashed or timed out.", "strong fails")] * failed,
         *[Text("No case was timed.", "strong")] * untimed,
         *timings.winners(run.rows),

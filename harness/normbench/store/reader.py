@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from normbench.errors import UsageError
+from normbench.records.models import ModelRecord
 from normbench.records.results import Checks, Difference, Finding, Property, Row
 from normbench.store import environment, format_1, typed
 from normbench.store.environment import Environment
 from normbench.timing.measurement import Measurement
 
 SAMPLES, CHECKS = "samples.jsonl", "checks.json"
+MODEL, SHAPES = "model.json", "shapes.toml"
 RESULTS, REPORT, AGAINST = "results.csv", "report.html", "against.md"
 CHECK_EXPORTS: dict[str, tuple[str, type[Any]]] = {
     "properties": ("properties.csv", Property),
@@ -30,7 +32,7 @@ class TimedCase(Measurement):
 
 @dataclass(frozen=True)
 class Run:
-    """A stored `run`, or a stored `check`, which has no rows."""
+    """A stored `run` or `model`, or a stored `check`, which has no rows."""
 
     folder: Path
     environment: Environment
@@ -39,6 +41,7 @@ class Run:
     libraries: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)
     """For each host and backend, fingerprints of the code that it loaded."""
     finished: bool = True
+    model: ModelRecord | None = None
 
 
 def load(path: Path) -> Run:
@@ -47,7 +50,7 @@ def load(path: Path) -> Run:
         raise UsageError(f"there is no folder {path}")
     folder, results = (path.parent, path) if path.is_file() else (path, path / RESULTS)
     found = environment.read(folder)
-    timed = found.command == "run"
+    timed = found.command != "check"
     if found.format_version == 1:
         parts: dict[str, Any] = {
             part: format_1.records(kind, folder / name)
@@ -64,7 +67,8 @@ def load(path: Path) -> Run:
     checks = Checks()
     if cases or (folder / CHECKS).exists():  # Else the run was stopped before its checks ended.
         checks = typed.read(Checks, folder / CHECKS)
-    return Run(folder, found, rows, checks, libraries, len(cases) >= found.cases)
+    model = typed.read(ModelRecord, folder / MODEL) if found.command == "model" else None
+    return Run(folder, found, rows, checks, libraries, len(cases) >= found.cases, model)
 
 
 def timed_cases(folder: Path) -> tuple[list[TimedCase], int]:

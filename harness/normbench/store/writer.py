@@ -20,9 +20,11 @@ from normbench.store.reader import (
     AGAINST,
     CHECK_EXPORTS,
     CHECKS,
+    MODEL,
     REPORT,
     RESULTS,
     SAMPLES,
+    SHAPES,
     TimedCase,
     timed_cases,
 )
@@ -37,6 +39,8 @@ _OURS = (
     CHECKS,
     REPORT,
     AGAINST,
+    MODEL,
+    SHAPES,
     "reproducers",
     *(f for f, _ in CHECK_EXPORTS.values()),
 )

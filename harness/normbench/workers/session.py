@@ -41,7 +41,7 @@ class Session:
         except Failure:
             raise
         except (Exception, SystemExit) as error:
-            raise _failure(error) from error
+            raise failure_of(error) from error
 
     def runs_by_default(self, choice: Choice) -> bool:
         triton_interpreter.arrange()
@@ -149,7 +149,7 @@ def backend_traceback(error: BaseException) -> TracebackType | None:
     return entry
 
 
-def _failure(error: BaseException) -> Failure:
+def failure_of(error: BaseException) -> Failure:
     for kind, status in [
         (UnsupportedError, "unsupported"),
         (UnavailableError, "unavailable"),

@@ -1,23 +1,18 @@
-"""Drop-in replacements for PyTorch's LayerNorm and RMSNorm."""
+"""Subclasses of PyTorch's LayerNorm and RMSNorm, on normops' kernels."""
 
 from __future__ import annotations
 
-import functools
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.jit import is_scripting  # type: ignore[attr-defined]
-from torch.nn.utils import parametrize
 
 from normops.operations import OPS
 from normops.operations.options import AXIS, OFFSET
 from normops.peers import torch_layers
 from normops.pytorch import lookups
 from normops.pytorch.layers import add_and_normalise, normalise
-
-__all__ = ["AddLayerNorm", "AddRMSNorm", "LayerNorm", "RMSNorm", "patch"]
 
 _LAYER_NORM, _RMS_NORM = OPS["layer_norm", "forward"], OPS["rms_norm", "forward"]
 _ADD_LAYER_NORM, _ADD_RMS_NORM = OPS["add_layer_norm", "forward"], OPS["add_rms_norm", "forward"]
@@ -154,8 +149,7 @@ class AddRMSNorm(RMSNorm):
         )
 
 
-_LAYERS = LayerNorm, RMSNorm
-lookups.treat_as_their_bases(_LAYERS)
+lookups.treat_as_their_bases((LayerNorm, RMSNorm))
 
 
 def _weight(layer: torch.nn.Module) -> Any:
@@ -178,75 +172,3 @@ def _weight_and_bias(layer: torch.nn.Module) -> tuple[Any, Any]:
         if "weight" in own and "bias" in own:
             return own["weight"], own["bias"]
     return layer.weight, layer.bias
-
-
-def patch(model: torch.nn.Module) -> int:
-    """Swap each LayerNorm and RMSNorm in `model` for normops', and return how many there were.
-
-    Only the class of a layer changes, so its parameters, hooks and every reference to it
-    stay. A layer with a `forward` of its own is left alone.
-    """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    layers = [module for module in model.modules() if _runs_torchs_forward(module)]
-    for layer in layers:
-        layer.__class__ = _class_for(layer)
-    for module in model.modules():
-        if isinstance(module, torch.nn.TransformerEncoderLayer):
-            _leave_fused_path(module)
-    return len(layers)
-
-
-def _runs_torchs_forward(module: torch.nn.Module) -> bool:
-    forward = inspect.getattr_static(module, "forward")  # A scripted part may have none to get.
-    originals = torch.nn.LayerNorm.forward, torch.nn.RMSNorm.forward
-    return forward in originals
-
-
-def _class_for(layer: torch.nn.Module) -> Any:
-    current: type = type(layer)
-    if not parametrize.is_parametrized(layer):
-        return _replacement(current)
-    # torch made this class for the one layer, and returns to its first base afterwards.
-    base = _replacement(parametrize.type_before_parametrizations(layer))
-    return type(current.__name__, (base,), dict(vars(current)))
-
-
-@functools.cache
-def _replacement(original: type) -> Any:
-    ours = LayerNorm if issubclass(original, torch.nn.LayerNorm) else RMSNorm
-    if original in ours.__bases__:
-        return ours
-
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (original,), self.__getstate__()
-
-    members: dict[str, Any] = {
-        "forward": ours.forward,
-        "__reduce_ex__": reduce,
-        "__module__": original.__module__,
-    }
-    members["__constants__"] = [*getattr(original, "__constants__", ()), "_offset", "_axis"]
-    return type(original.__name__, (original, ours), members)
-
-
-def _blank(original: type) -> Any:
-    """For pickle, which cannot find a class that was made at run time by its name."""
-    return object.__new__(_replacement(original))
-
-
-def _leave_fused_path(layer: torch.nn.TransformerEncoderLayer) -> None:
-    """In inference this layer would hand its norms' weights to one kernel of torch's own.
-
-    It does not if any of its modules has a hook. `out_proj` is never called, so one there is free.
-    """
-    norms = getattr(layer, "norm1", None), getattr(layer, "norm2", None)
-    unused = getattr(getattr(layer, "self_attn", None), "out_proj", None)
-    if unused is None or not any(isinstance(norm, _LAYERS) for norm in norms):
-        return
-    if _do_nothing not in unused._forward_pre_hooks.values():
-        unused.register_forward_pre_hook(_do_nothing)
-
-
-def _do_nothing(module: Any, inputs: tuple[Tensor]) -> None:
-    return None
