@@ -25,7 +25,7 @@ PORTABLE = [
 
 def install(session: nox.Session, *extras: str, groups: tuple[str, ...] = ()) -> None:
     """The project with these extras. Its own range for torch is wide; runs here use one release."""
-    pins = [TORCH] if {"torch", "peers"} & set(extras) else []
+    pins = [TORCH] if {"torch", "peers", "models"} & set(extras) else []
     tools = nox.project.dependency_groups(PROJECT, *groups)
     session.env["PYTHONDONTWRITEBYTECODE"] = ""  # Only what is imported gets compiled, and once.
     session.install("--no-compile", "-e", f".[{','.join(extras)}]", *pins, *tools)
@@ -74,8 +74,7 @@ def calibrate(session: nox.Session) -> None:
 @nox.session
 def real(session: nox.Session) -> None:
     """Check transformers' norm classes and Liger's kernels, as they are installed."""
-    install(session, "torch")
-    session.install("transformers", "triton")
+    install(session, "models", groups=("triton",))
     session.install("--no-deps", "liger-kernel")
     session.run("python", "benchmarks/real_kernels.py", *session.posargs)
 
@@ -83,7 +82,7 @@ def real(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests that need no CUDA."""
-    install(session, "peers", "cluster", groups=("tests", "triton"))
+    install(session, "peers", "cluster", "models", groups=("tests", "triton"))
     session.env.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")  # Cores are shared.
     parts = ["--ignore=tests/cuda", "--ignore=tests/gpu", "--numprocesses=auto", "--maxprocesses=4"]
     session.run("pytest", *(session.posargs or parts))

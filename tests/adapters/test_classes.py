@@ -116,9 +116,28 @@ class Detached(Llama):
         return self.weight * x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt().detach()
 
 
+class OtherInTraining(Llama):
+    def forward(self, x):
+        return super().forward(x) + 0.1 * x.requires_grad
+
+
+class SavesOnTheClass(ReusesDy):
+    @staticmethod
+    def forward(ctx, X, W, B, eps):
+        y, *statistics = torch.native_layer_norm(X, W.shape, W, B, eps)
+        SavesOnTheClass.saved = X, W.shape, *statistics, W, B, [True] * 3
+        return y
+
+    @staticmethod
+    def backward(ctx, dY):
+        return *torch.ops.aten.native_layer_norm_backward(dY, *SavesOnTheClass.saved), None
+
+
 @pytest.mark.parametrize(
     ("cls", "cause"),
     [
+        (OtherInTraining, "the operands required gradients"),
+        (SavesOnTheClass, "layer_norm backward"),
         (Unbiased, "divided by d - 1"),
         (Scratch, "uses an operand as scratch"),
         (IgnoresEps, "eps is fixed at 1e-06"),
@@ -127,7 +146,7 @@ class Detached(Llama):
 )
 def test_a_fault_is_not_taken_for_a_convention(cls, cause):
     with pytest.raises(AssertionError, match=cause):
-        assert_correct(cls, kinds=["ordinary", "eps"], dtypes="float32")
+        assert_correct(cls, kinds=["ordinary", "eps", "all-written"], dtypes="float32")
 
 
 def test_op_overrides_what_is_recognised():

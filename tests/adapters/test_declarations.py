@@ -160,6 +160,26 @@ def test_a_backward_gets_what_the_forward_saved():
     assert {f.direction for f in findings if f.cases} == {"forward", "backward"}
 
 
+@pytest.mark.parametrize("fault", ["with beta", "the residual alone", "one buffer", None])
+def test_what_is_saved_must_be_right_in_a_real_forward(fault):
+    scratch = {}
+
+    @normops.backend(op="add_layer_norm", saves=True, dtypes="float64")
+    def kernel(x, residual, gamma, beta, eps):
+        total = residual if fault == "the residual alone" else x + residual
+        xhat = plain(total, 1, beta * (fault == "with beta"), eps)
+        if fault == "one buffer":
+            xhat = np.add(xhat, 0, out=scratch.setdefault(x.shape, xhat))
+        return plain(x + residual, gamma, beta, eps), x + residual, xhat
+
+    @kernel.backward
+    def gradients(dy, x, gamma, dresidual, eps, xhat):
+        dx, _, dbeta = normops.layer_norm_backward(dy, x, gamma, eps, backend="numpy")
+        return dx + dresidual, (dy * xhat).sum((0, 1)), dbeta
+
+    assert bool(failures(examine(kernel, ["ordinary"], ["float64"]))) == bool(fault)
+
+
 @pytest.mark.parametrize("op", ["layer_norm:bias=False", "add_layer_norm:affine=False"])
 def test_any_backend_takes_a_form_without_parameters(op):
     findings = assert_correct("numpy", ops=op, kinds=["ordinary", "combinations"], dtypes="float16")

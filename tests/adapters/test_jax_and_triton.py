@@ -32,7 +32,8 @@ class Norm(torch.autograd.Function):
         assert x.is_cuda
         y, width = torch.empty_like(x), x.shape[-1]
         rstd = torch.empty((*x.shape[:-1], 1), device="cuda")
-        kernel[(rstd.numel(),)](y, x, weight, rstd, width, eps, pad)
+        with torch.cuda.device(x.device):
+            kernel[(rstd.numel(),)](y, x, weight, rstd, width, eps, pad)
         ctx.save_for_backward(x, weight, rstd)
         return y
 
@@ -93,6 +94,18 @@ def test_a_jax_function_gets_its_own_arrays_in_every_dtype_and_has_a_backward():
 
     findings = assert_correct(kernel, kinds="examples").findings
     assert [finding.status for finding in findings] == ["ok"] * 4
+
+
+def test_both_addends_of_a_jax_function_need_their_gradient():
+    jax = pytest.importorskip("jax")
+
+    @normops.backend(arrays="jax", op="add_rms_norm", dtypes="float32")
+    def kernel(x, residual, gamma, eps):
+        total = jax.lax.stop_gradient(x) + residual
+        return total * jax.lax.rsqrt((total * total).mean(-1, keepdims=True) + eps) * gamma, total
+
+    with pytest.raises(AssertionError, match="add_rms_norm backward"):
+        assert_correct(kernel, kinds="examples")
 
 
 def test_a_jax_call_is_waited_for():

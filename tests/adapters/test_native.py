@@ -3,6 +3,7 @@
 import pickle
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -61,7 +62,9 @@ def test_a_template_takes_each_dtype(native):
 
 
 def test_in_place_the_result_is_the_operand(native):
-    assert_correct(native(forward=CALL.replace("(y", "(x"), overwrites="x"), kinds="new-values")
+    assert_correct(
+        native(forward=CALL.replace("(y", "(/* y */ x"), overwrites="x"), kinds="new-values"
+    )
 
 
 def test_the_library_calls_it_and_pickle_keeps_it(native):
@@ -130,6 +133,20 @@ def test_the_cache_knows_headers_and_flags(native, monkeypatch):
     (native.folder / "scale.h").write_text("#define SCALE 2\n")
     np.testing.assert_array_equal(result(), 2 * first)
     assert result(flags=["-DFAULT=y[0] = 7"])[0, 0] == 7
+
+
+def test_a_static_library_is_linked_afresh(native):
+    for value in (1, 2):
+        (native.folder / "k.c").write_text(f"int k(void) {{ return {value}; }}")
+        subprocess.run(
+            "cc -c -fPIC k.c && ar rc libk.a k.o", shell=True, cwd=native.folder, check=True
+        )
+        kernel = native(
+            text="#define eps 0\nint k(void);",
+            forward="y[0] = k()",
+            flags=[f"-L{native.folder}", "-lk"],
+        )
+        assert normops.rms_norm(X, GAMMA, backend=kernel)[0, 0] == value
 
 
 def test_fast_math_does_not_change_the_process(native):

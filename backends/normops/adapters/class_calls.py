@@ -55,8 +55,9 @@ class Callee(ABC):
         """The argument for each role that has one. Every other must have a value already."""
         found: dict[str, str] = {}
         for argument in (each for each in arguments if each.name not in self.parameters):
-            # A switch such as `bias=True` is no operand, whatever its name.
-            free = () if isinstance(argument.default, bool) else roles
+            # A switch such as `bias=True` is no operand, and `dim=-1` is no width.
+            default = argument.default
+            free = () if type(default) is bool or (type(default) is int and default < 0) else roles
             fitting = (r for r in free if r not in found and is_name_for(r, argument.name))
             if role := next(fitting, "config" * (argument.name in ("config", "cfg"))):
                 found[role] = argument.name

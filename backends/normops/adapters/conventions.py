@@ -76,6 +76,8 @@ def find_conventions(callee: Callee, wanted: Op | None, given: Mapping[str, Any]
         op = op.given(bias=False)
     elif not op.centred:
         notes.append("Its bias is held at zero, since RMSNorm has none.")
+    if "residual" in callee.roles and not op.fused:
+        notes.append(f"It also takes a residual, which only --op add_{op.label} checks.")
     keywords: dict[str, Any] = {"devices": _devices(probe), "eps": given.get("eps")}
     if "eps" not in callee.roles and keywords["eps"] is None and match.misfit <= _CLOSE:
         keywords["eps"] = probe.eps = recogniser.measured_eps(probe.call, probe.draw(), match)

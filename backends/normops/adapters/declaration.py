@@ -103,6 +103,15 @@ def _choose(name: str, given: str | Iterable[str], known: tuple[str, ...]) -> tu
     return values
 
 
+def of_another_layer(operands: Operands) -> Operands:
+    """Other values. In a model, more forwards run before a backward, and must not disturb it."""
+    halved = {name: array / 2 for name, array in operands.items() if array is not None}
+    for name, array in halved.items():
+        if isinstance(array, np.ndarray):  # NumPy widens bfloat16.
+            halved[name] = array.astype(operands[name].dtype)
+    return operands | halved
+
+
 class Declared(Wrapper):
     """A user's kernel, which takes what its declaration says."""
 
@@ -163,8 +172,11 @@ class Declared(Wrapper):
         if gamma is not None:
             found["gamma"] = framework.dense(gamma, problem.gradient_dtype)
             found["beta"] = framework.dense(gamma, problem.gradient_dtype)
-            found["beta"][...] = 0
+            found["beta"][...] = 0.25  # No gradient depends on beta, and one that does should show.
         if forward.fused:
             found |= {"x": framework.dense(operands["dy"], problem.dtype), "residual": x}
             found["x"][...] = 0
+            if problem.dtype == problem.x.dtype:  # A narrower x could not hold its part.
+                found["x"][..., ::2] = x[..., ::2]
+                x[..., ::2] = 0
         return self.filled(forward, found)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from normops.adapters.declaration import IN_PLACE, Declaration, Declared
+from normops.adapters.declaration import IN_PLACE, Declaration, Declared, of_another_layer
 from normops.adapters.signatures import Signature, require_known
 from normops.arrays import Array, frameworks
+from normops.errors import UnsupportedError
 from normops.interface import Kernel, Operands, Problem
 from normops.operations import DIRECTIONS, Op, pack
 from normops.runtime import import_module
@@ -57,10 +59,12 @@ class FunctionBackend(Declared):
         self.limits.require_eps(eps)
         if op.direction not in self._signatures:
             return _copying(self._derived_backward(op, operands, eps), out)
-        saved: Sequence[Any] = ()
-        if op.direction == "backward" and self.declared.saves:
-            saved = self._saved(self.forward_operands(op, operands), eps)
-        return self._bound(op, self._converted(self.filled(op, operands)), eps, out, saved)
+        given = self._converted(self.filled(op, operands))
+        if op.direction == "forward" or not self.declared.saves:
+            return self._bound(op, given, eps, out)
+        saved = self._saved(self.forward_operands(op, operands), eps)
+        self._saved(of_another_layer(self.forward_operands(op, operands)), eps)
+        return _only_once_if_spoilt(self._bound(op, given, eps, out, saved), saved)
 
     def plan(self, problem: Problem) -> Kernel:
         """A forward that takes its operands as they come needs nothing bound."""
@@ -144,6 +148,22 @@ class FunctionBackend(Declared):
     @property
     def source(self) -> object:
         return self.function
+
+
+def _only_once_if_spoilt(call: Callable[[], Any], saved: Sequence[Any]) -> Callable[[], Any]:
+    """A backward may use what was saved as scratch, but then it cannot be repeated."""
+
+    def contents() -> list[bytes]:
+        arrays = (each for each in saved if type(each) in frameworks.of(each).signatures)
+        return [frameworks.of(each).to_numpy(each).tobytes() for each in arrays]
+
+    def counted() -> Any:
+        if next(calls) == 1 and contents() != before:
+            raise UnsupportedError("its backward writes to what was saved, and timing repeats it")
+        return call()
+
+    before, calls = contents(), itertools.count()
+    return counted
 
 
 def _led_by(out: Array, returned: Any, left: Sequence[Array]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -37,12 +38,21 @@ def if_needed(backend: Declared) -> Backend:
     """`backend` in the interpreter, if a small call shows that it launches Triton kernels."""
     if backend.frameworks != ("torch",) or not triton_interpreter.is_on():
         return backend
-    before = triton_interpreter.launches
+    before, failed = triton_interpreter.launches, False
     for direction in backend.directions:
-        with contextlib.suppress(Exception), _as_if_on_a_gpu():  # The checks will tell.
-            op, eps = backend.declared.op_in(direction), backend.limits.eps
-            backend.bind(op, _small_operands(backend, op), 1e-5 if eps is None else eps)()
-    return Interpreted(backend) if triton_interpreter.launches > before else backend
+        op, eps = backend.declared.op_in(direction), backend.limits.eps
+        try:
+            with _as_if_on_a_gpu():
+                backend.bind(op, _small_operands(backend, op), 1e-5 if eps is None else eps)()
+        except Exception:  # The checks will tell.
+            failed |= direction == backend.directions[0]
+    # One that fails before its first launch must show that fault, and not ask for a GPU.
+    beside = getattr(backend.source, "__globals__", {}).values()
+    for_triton = "cpu" not in backend.devices and any(
+        each is sys.modules["triton"] for each in beside
+    )
+    launched = triton_interpreter.launches > before
+    return Interpreted(backend) if launched or (failed and for_triton) else backend
 
 
 def _small_operands(backend: Declared, op: Op) -> dict[str, Array]:

@@ -75,8 +75,15 @@ class JaxFunction(FunctionBackend):
         upstream = incoming["dy"], *[incoming.get("dresidual")] * op.fused
         wanted = "residual" if op.fused else "x", *(name[1:] for name in op.outputs[1:])
 
+        # x and the residual must get the same gradient. If they do not, dx holds half of each.
+        (found,) = pullback(upstream)
+        of_x, dx = np.asarray(found["x"]), np.asarray(found[wanted[0]])
+        agree = np.array_equal(of_x.astype("f8"), dx.astype(of_x.dtype).astype("f8"), True)
+
         def gradients(pullback: Any, upstream: tuple[Array, ...]) -> Any:
-            return pack([pullback(upstream)[0][name] for name in wanted])
+            (found,) = pullback(upstream)
+            dx, *sums = (found[name] for name in wanted)
+            return pack([dx if agree else dx.at[..., 1::2].set(found["x"][..., 1::2]), *sums])
 
         compiled = jax.jit(gradients).lower(pullback, upstream).compile()
         return lambda: compiled(pullback, upstream)

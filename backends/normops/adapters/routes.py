@@ -108,6 +108,8 @@ def adapt(kernel: Any, op: str, parameters: Mapping[str, Any]) -> Backend:
     if not isinstance(kernel, Backend):
         if not callable(kernel):
             raise TypeError(f"a backend is a function or a Backend, got {type(kernel).__name__}")
+        if _is_torch_class(type(kernel)):
+            raise TypeError(f"give the class {type(kernel).__name__}, and not an instance of it")
         kernel = backend()(kernel)
     if not isinstance(kernel, Declared):
         signatures.require_known(kernel.name or type(kernel).__name__, parameters, ())

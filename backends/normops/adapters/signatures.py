@@ -19,7 +19,7 @@ _USUAL_NAMES = {
     "residual": "residual r res skip",
     "gamma": "gamma weight weights w g scale",
     "beta": "beta bias b shift",
-    "eps": "eps epsilon variance_epsilon",
+    "eps": "eps e epsilon variance_epsilon",
     "shape": "normalized_shape",
     "width": "width dim dims ndim d n d_model hidden_size hidden_dim embed_dim embedding_dim size "
     "features num_features n_features channels num_channels n_channels in_channels n_embd",

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from normops.adapters.declaration import Declaration
+from normops.adapters.declaration import Declaration, of_another_layer
 from normops.arrays import Array
 from normops.errors import UnsupportedError
 from normops.interface import Operands
@@ -57,6 +57,7 @@ def _bind(
         untouched = [tensor.grad_fn for tensor in passed.values() if tensor is not None]
         try:
             returned = function(passed)
+            function(of_another_layer(given | leaves))
         except Exception as error:
             function(expendable(given))  # If this fails too, that is the fault.
             raise _no_backward(f"it fails when its inputs require one ({error})") from error

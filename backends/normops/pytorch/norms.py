@@ -42,21 +42,23 @@ class Norm:
             moved &= like.movedim(axis, -1).is_contiguous()
             op = op.given(axis=None if moved else axis) if op.ndims == 1 else op
         in_order = moved or (_same_order(like, x) if op.axis is not None else like.is_contiguous())
-        flat = op.ndims > 1 or all(operands[n].ndim == 1 for n in PARAMETERS[: len(self.names)])
+        shaped = [n for n in PARAMETERS[: len(self.names)] if operands[n].ndim > op.ndims]
 
         def prepared(given: Operands) -> Operands:
-            found = {name: a if flat or a is None else a.reshape(-1) for name, a in given.items()}
-            return found | {"x": given["x"].to(wide).movedim(axis, -1 if moved else axis)}
+            x = given["x"] if given["x"].dtype == wide else given["x"].to(wide)
+            found = {name: given[name].reshape(-1) for name in shaped}
+            return given | found | {"x": x.movedim(axis, -1) if moved else x}
 
         def finished(y: Tensor) -> Tensor:
-            y = (y.movedim(-1, axis) if moved else y).to(self.dtype)
+            y = y.movedim(-1, axis) if moved else y
+            y = y if wide == self.dtype else y.to(self.dtype)
             return y if in_order else y.new_empty_strided(y.shape, self.strides).copy_(y)
 
         route = calls.ORDINARY if backend is None else dispatch.DIRECT
         ready = dict.fromkeys(op.inputs) | prepared(operands)
         ready = {name: a if a is None else FRAMEWORK.accept(name, a) for name, a in ready.items()}
         kernel = dispatch.plan(op, ready, None, backend, route)
-        if flat and in_order and not moved and x.dtype == self.dtype:
+        if in_order and not (shaped or moved) and x.dtype == self.dtype:
             return kernel
         return lambda given, eps, out: finished(kernel(prepared(given), eps, None))
 

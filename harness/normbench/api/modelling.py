@@ -30,6 +30,7 @@ from normbench.workers import loading
 from normbench.workers.backend_file import split
 from normbench.workers.pool import labelled
 from normbench.workers.session import failure_of
+from normbench.workers.spelling import is_built_in
 from normbench.workers.timer import NEVER_TIMED
 from normops import Backend
 from normops.runtime import threads
@@ -92,6 +93,8 @@ def _backends(setup: Setup, count: int) -> tuple[dict[str, Backend | None], Inve
             why = NEVER_TIMED if backend.interpreted else next(iter(reasons))
             raise UsageError(f"{label} cannot run in a model here: {why}")
         backend.set_threads(count)
+        if not is_built_in(spec):
+            backend.name = label  # Its refusals name it.
         loaded[label] = None if spec in _PATCHED else backend
     return loaded, Inventory(machine.host_name(), machine.record(), described, {}, list(described))
 

@@ -229,7 +229,11 @@ class Checker:
             return finding
         if trial.status in FAILED:
             cause = likely_cause(case, trial, self._runner(base).passes)
-            cause = f"{cause} {keywords.advice(case, trial, cause, self._runner(base))}".strip()
+            advice = keywords.advice(case, trial, cause, self._runner(base))
+            training = base.direction == "forward" and (trial.first_wrong or 0) % 2
+            if training and self.described[base.backend].pays_engine:
+                advice = "In that call, unlike the first, the operands required gradients."
+            cause = f"{cause} {advice}".strip()
         else:
             promise = f"It must be tight, and is only {finding.grade}." * (least == "tight")
             cause = f"{promise} {BY_REASON.get(finding.reason, '')}".strip()

@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from normbench.cases.corpus import Case
 from normbench.checking import mistakes
 from normbench.checking.causes import BY_SYMPTOM, CAUSES, DECLARATIONS, STRIDES_IGNORED, Evidence
@@ -60,6 +62,8 @@ def likely_cause(case: Case, trial: Trial, passes: Callable[[Case], bool]) -> st
     if not (usual := _usual(case, seen, experiments)):
         observed = observed or f"The row's {statistic} is wrong." * bool(statistic)
         usual = experiments.summary()
+    if case.kind in _ABOUT_THE_FORMULA and np.isnan(result.astype(np.float32)).all():
+        observed = f"{worst.output} is NaN throughout, as if it were never written, or added to."
     return f"{observed} {usual}".strip() or "None of the usual mistakes explains it."
 
 

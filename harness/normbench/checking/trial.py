@@ -69,7 +69,7 @@ def attempt(
     case: Case, workers: Mapping[str, Worker], device: str, pairwise: bool = False
 ) -> tuple[dict[str, Trial], dict[tuple[str, str], float]]:
     """Each backend's trial, and if asked how many units each two are apart."""
-    request: tuple[Any, ...] = "execute", case.steps, device, case.graph
+    request: tuple[Any, ...] = "execute", case.steps, device, case.graph, True
     if case.repeats > 1:
         request = "execute_stacked", case.steps[0], device, case.repeats
     replies, outcomes, failed = {}, {}, {}

@@ -12,6 +12,7 @@ import importlib.util
 import inspect
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -85,28 +86,35 @@ def _config(name: str) -> tuple[Any, Any]:
 
 
 @contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _quietly() -> Iterator[None]:
     from transformers.utils import logging
-
-    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
-        raise UsageError(f"{name} has pickled weights, which are never opened; use safetensors")
 
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     try:
-        with mock.patch.object(torch, "load", refuse):
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise UsageError(f"{name} has pickled weights, which are never opened; use safetensors")
+
+    try:
+        with _quietly(), mock.patch.object(torch, "load", refuse):
             yield
     except UsageError:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(f"cannot load {name}: {type(error).__name__}: {cause}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def _subject(name: str, config: Any, cls: Any, dtype: str, seed: int) -> Subject:
@@ -125,7 +133,7 @@ def _subject(name: str, config: Any, cls: Any, dtype: str, seed: int) -> Subject
                 notes.append(f"{missing} of its weights are not in its files, and are random.")
     generator = torch.Generator().manual_seed(seed)
     inputs, note = _inputs(name, model.eval(), kind, generator)
-    with blaming("the model's forward fails"):
+    with blaming("the model's forward fails"), _quietly():
         return Subject(model, _phases(model, inputs), [*notes, note])
 
 
@@ -225,4 +233,5 @@ def _phases(model: Any, inputs: dict[str, Tensor]) -> dict[str, Phase]:
     def decode() -> Callable[[], Any]:
         return partial(model, **step, **{names[0]: copy.deepcopy(caches[0])}, use_cache=True)
 
+    decode()()  # Whatever it warns of once, it does here.
     return {"prefill": lambda: prefill, "decode": decode}

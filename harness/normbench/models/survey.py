@@ -136,7 +136,8 @@ def _grade(
         except Exception as error:
             call.trials[label] = Trial.of(failure_of(error)), None
     results = {label: result for label, result in results.items() if label not in call.trials}
-    call.trials |= _judged(call, norm, x, results)
+    trials = call.trials | _judged(call, norm, x, results)
+    call.trials = {label: trials[label] for label in (OWN_CODE, *backends) if label in trials}
 
 
 def _judged(

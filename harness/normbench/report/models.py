@@ -46,7 +46,7 @@ def _accuracy(findings: Sequence[Finding]) -> Iterator[Block]:
         return
     rows: list[list[Cell | str]] = []
     for backend, own in grouped(worst_layers(findings), lambda f: f.backend).items():
-        for number, f in enumerate(own):
+        for number, f in enumerate(f for f in own if f.status != "unsupported"):
             rows.append(
                 [
                     backend * (not number),

@@ -83,6 +83,22 @@ class Buffers:
             bound.append(bind(backend, call.op, operands, call.eps, out))
         return bound[0] if len(bound) == 1 else lambda: [call() for call in bound]
 
+    def as_in_training(self, backend: Backend, plain: Callable[[], Any]) -> Callable[[], Any]:
+        """The one call on tensors that require gradients. If that raises, the `plain` call."""
+        if not backend.backward_by_autograd or self.framework.name != "torch":
+            return plain
+        (call,), (operands,) = self.calls, self.operands
+
+        def recorded() -> Any:
+            leaves = {name: tensor.detach().requires_grad_() for name, tensor in operands.items()}
+            try:
+                return bind(backend, call.op, leaves, call.eps)()
+            except Exception:  # It may be for inference alone. The backward's checks tell.
+                self.restore(backend.overwrites)
+                return plain()
+
+        return recorded
+
     def check_bounds(self, backend: Backend) -> None:
         self.require_taken(backend)
         for call, operands in zip(self.calls, self.operands, strict=True):

@@ -70,8 +70,13 @@ class Session:
                 return frameworks.get(name)
         raise UnavailableError(reason)
 
-    def execute(self, steps: Sequence[Inputs], where: str, graph: bool) -> Outcome:
-        """Make the calls in turn, holding on to their results."""
+    def execute(
+        self, steps: Sequence[Inputs], where: str, graph: bool, training: bool = False
+    ) -> Outcome:
+        """Make the calls in turn, holding on to their results.
+
+        With `training`, every second forward on tensors requires gradients, if it can.
+        """
         framework = self._framework(where)
         if graph and self._backend.backward_by_autograd and steps[0].op.direction == "backward":
             detail = "autograd runs on the forward's stream, which no graph can capture"
@@ -80,7 +85,7 @@ class Session:
         held, results, changed, overwrites = [], [], "", self._backend.overwrites
         pool.set_poisoned(True)
         try:
-            for step in steps:
+            for number, step in enumerate(steps):
                 if buffers.fits([step]):
                     buffers.fill([step])
                 else:
@@ -91,6 +96,8 @@ class Session:
                 if graph:
                     call = Graph(device, call)
                     buffers.restore(overwrites)
+                elif training and number % 2 and step.op.direction == "forward":
+                    call = buffers.as_in_training(self._backend, call)
                 returned = buffers.finished(call())
                 device.wait()
                 results += copied(buffers.fetch(returned))

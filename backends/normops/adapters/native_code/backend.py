@@ -55,7 +55,8 @@ def declare(
 
 
 def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text))
+    """Those outside comments."""
+    return set(re.findall(r"\w+", re.sub(r"//[^\n]*|/\*.*?\*/", " ", text, flags=re.DOTALL)))
 
 
 class NativeBackend(Declared):
@@ -101,7 +102,7 @@ class NativeBackend(Declared):
         """It is compiled here. What the compiler refuses raises an error, even without a GPU."""
         try:
             if reason := super().unavailable(device):
-                self._build.library()
+                self._build.unit()
                 return f"{self._build.sources[0].name} compiles, but {reason}"
             _ = self._library
         except UnavailableError as error:

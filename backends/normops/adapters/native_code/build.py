@@ -76,35 +76,35 @@ class Build:
         parts = [repr((self.glue, self.flags, self.macros)).encode(), *map(Path.read_bytes, files)]
         return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
-    def library(self) -> bytes:
+    def unit(self) -> bytes:
+        """The object file. Only that is cached: a library that it is linked with may change."""
         version = self._run(self.compiler, "--version").stdout
         cpu = import_module("normops.runtime.target").cpu()  # For -march=native.
-        return disk_cache.cached((self.digest, self.compiler, version, cpu), self._build)
+        return disk_cache.cached(("unit", self.digest, self.compiler, version, cpu), self._build)
 
     def load(self) -> ctypes.CDLL:
         with tempfile.TemporaryDirectory(prefix="normops-") as scratch:
-            (path := Path(scratch, "kernel.so")).write_bytes(self.library())
-            try:
-                return ctypes.CDLL(str(path))
-            except OSError as error:
-                cause = str(error).removeprefix(f"{path}: ")
-                raise BuildError(f"{self.sources[0].name} does not link: {cause}") from None
-
-    def _build(self) -> bytes:
-        with tempfile.TemporaryDirectory(prefix="normops-") as scratch:
             unit, library = Path(scratch, "unit.o"), Path(scratch, "kernel.so")
-            warnings = self._compile(Path(scratch), "-c", "-o", unit).stderr
-            for name in self.macros:
-                if re.search(rf"\b{name}\W+(macro )?redefined", warnings):
-                    remedy = f"put #ifndef {name} around its #define"
-                    raise BuildError(
-                        f"the source sets {name} itself, whatever it is given: {remedy}"
-                    )
+            unit.write_bytes(self.unit())
             flags = [flag for flag in self.flags if flag not in _FLUSHING]
             # A function of the user's must not give way to one of the same name in this process.
             own_first = ["-Xlinker", "-Bsymbolic"] * (os.uname().sysname == "Linux")
             self._run(self.compiler, "-shared", unit, "-o", library, *flags, *own_first, "-lm")
-            return library.read_bytes()
+            try:
+                return ctypes.CDLL(str(library))
+            except OSError as error:
+                cause = str(error).removeprefix(f"{library}: ")
+                raise BuildError(f"{self.sources[0].name} does not link: {cause}") from None
+
+    def _build(self) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="normops-") as scratch:
+            unit = Path(scratch, "unit.o")
+            warnings = self._compile(Path(scratch), "-c", "-o", unit).stderr
+            for name in self.macros:
+                if re.search(rf"\b{name}\W+(macro )?redefined", warnings):
+                    remedy = f"put #ifndef {name} around its #define"
+                    raise BuildError(f"the source sets {name} whatever it is given: {remedy}")
+            return unit.read_bytes()
 
     def _compile(self, scratch: Path, *arguments: object) -> subprocess.CompletedProcess[str]:
         (unit := scratch / f"glue{self.language}").write_text(self.glue, "utf-8")

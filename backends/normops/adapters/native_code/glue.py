@@ -26,18 +26,19 @@ _START = """
 #define NORMOPS_EXPORT __attribute__((visibility("default")))
 #endif
 #define NORMOPS_NUMBER(i) (((double *)NORMOPS_DATA(NORMOPS_ITEM(normops_call, 1)))[i])
+#define NORMOPS_ROW_BYTES(array) ((size_t)NORMOPS_NUMBER(1) * sizeof(*array))
 """
 _ON_THE_CPU = """
 #define NORMOPS_POINTER(i) (NORMOPS_ITEM(normops_call, i + 2) == NORMOPS_ITEM(normops_call, 0) \\
     ? NULL : NORMOPS_DATA(NORMOPS_ITEM(normops_call, i + 2)))
-#define NORMOPS_ZERO(array) memset(array, 0, (size_t)width * sizeof(*array))
+#define NORMOPS_ZERO(array) memset(array, 0, NORMOPS_ROW_BYTES(array))
 #define NORMOPS_ERROR NULL
 """
 _ON_A_GPU = """
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define NORMOPS_POINTER(i) (((void **)NORMOPS_DATA(NORMOPS_ITEM(normops_call, 2)))[i])
-#define NORMOPS_ZERO(array) cudaMemsetAsync(array, 0, (size_t)width * sizeof(*array), stream)
+#define NORMOPS_ZERO(array) cudaMemsetAsync(array, 0, NORMOPS_ROW_BYTES(array), stream)
 #define NORMOPS_ERROR (cudaPeekAtLastError() ? cudaGetErrorString(cudaGetLastError()) : NULL)
 """
 
@@ -85,7 +86,10 @@ def _function(variant: Variant, statement: str, cuda: bool) -> str:
         variables["stream"] = "cudaStream_t", f"NORMOPS_POINTER({len(arrays)})"
     lines = [
         f"NORMOPS_EXPORT const char *{variant.symbol}(void *normops_call) {{",
-        *(f"{kind} {n} = ({kind}){value}; (void){n};" for n, (kind, value) in variables.items()),
+        *(  # The source may have a macro of that name, such as a fixed eps.
+            f"#ifndef {name}\n{kind} {name} = ({kind}){value}; (void){name};\n#endif"
+            for name, (kind, value) in variables.items()
+        ),
         *(f"NORMOPS_ZERO({result.name});" for result in op.results if result.per_column),
         f'#line 1 "the {op.direction} statement for {variant.dtype}"',
         f"{{ {statement}",
