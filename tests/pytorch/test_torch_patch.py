@@ -66,7 +66,7 @@ def test_the_model_may_be_the_layer():
 
 def test_a_forward_of_its_own_is_left_alone():
     wrapped = nn.LayerNorm(40)
-    wrapped.forward = wrapped.forward
+    wrapped.forward = lambda x: x
     model = nn.Sequential(Shifted(40), wrapped, nn.GroupNorm(1, 40))
     assert normops.nn.patch(model) == 0
     assert [type(layer) for layer in model] == [Shifted, nn.LayerNorm, nn.GroupNorm]

@@ -12,7 +12,7 @@ from normops.operations import OPS
 from normops.operations.options import AXIS, OFFSET
 from normops.peers import torch_layers
 from normops.pytorch import lookups
-from normops.pytorch.layers import add_and_normalise, normalise
+from normops.pytorch.layers import add_and_normalise, forward
 
 _LAYER_NORM, _RMS_NORM = OPS["layer_norm", "forward"], OPS["rms_norm", "forward"]
 _ADD_LAYER_NORM, _ADD_RMS_NORM = OPS["add_layer_norm", "forward"], OPS["add_rms_norm", "forward"]
@@ -87,9 +87,7 @@ class LayerNorm(_WithForm, torch.nn.LayerNorm):
                 self._offset,
                 self._axis,
             )
-        weight, bias = _weight_and_bias(self)
-        operands = {"x": input, "gamma": weight, "beta": bias}
-        y: Tensor = normalise(_LAYER_NORM, operands, self.normalized_shape, self.eps, self._form)
+        y: Tensor = forward(_LAYER_NORM, self, input, LayerNorm)
         return y
 
 
@@ -124,8 +122,7 @@ class RMSNorm(_WithForm, torch.nn.RMSNorm):
                 self._offset,
                 self._axis,
             )
-        operands = {"x": x, "gamma": _weight(self)}
-        y: Tensor = normalise(_RMS_NORM, operands, self.normalized_shape, self.eps, self._form)
+        y: Tensor = forward(_RMS_NORM, self, x, RMSNorm)
         return y
 
 
@@ -150,25 +147,3 @@ class AddRMSNorm(RMSNorm):
 
 
 lookups.treat_as_their_bases((LayerNorm, RMSNorm))
-
-
-def _weight(layer: torch.nn.Module) -> Any:
-    """`getattr` finds a module's parameter only after a slow, failed look-up."""
-    state = layer.__dict__
-    if (
-        type(layer) is RMSNorm
-        and "weight" not in state
-        and "weight" in (own := state["_parameters"])
-    ):
-        return own["weight"]
-    return layer.weight
-
-
-def _weight_and_bias(layer: torch.nn.Module) -> tuple[Any, Any]:
-    """Likewise."""
-    state = layer.__dict__
-    if type(layer) is LayerNorm and "weight" not in state and "bias" not in state:
-        own = state["_parameters"]
-        if "weight" in own and "bias" in own:
-            return own["weight"], own["bias"]
-    return layer.weight, layer.bias

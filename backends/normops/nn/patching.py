@@ -92,7 +92,7 @@ def _bound_forwards(layer: torch.nn.Module) -> list[str]:
     return [
         name
         for name, value in vars(layer).items()
-        if name != "forward" and inspect.ismethod(value)
+        if inspect.ismethod(value)
         if value.__self__ is layer and value.__func__ is forward
     ]
 
@@ -103,9 +103,7 @@ def _require_class_forward(layer: torch.nn.Module) -> None:
 
 
 def _change_class(layer: torch.nn.Module, cls: Any) -> None:
-    names, old = _bound_forwards(layer), inspect.getattr_static(type(layer), "forward")
-    if getattr(vars(layer).get("forward"), "__func__", None) is old:  # A hook that was removed.
-        names.append("forward")
+    names = _bound_forwards(layer)
     layer.__class__ = cls
     vars(layer).update(dict.fromkeys(names, types.MethodType(cls.forward, layer)))
 

@@ -115,3 +115,9 @@ def _recorded(kernel: Kernel, op: Op, backend: str | Backend | None) -> Kernel:
 
 _POOLED = Route(record=_recorded, divert=traced)
 ORDINARY = Route(ordinary=True, record=_recorded, divert=traced)
+_UNRECORDED = Route(ordinary=True)
+
+
+def for_a_layer() -> Route:
+    """The route for a layer's calls while gradients stay on, or off, as they are now."""
+    return ORDINARY if torch.is_grad_enabled() else _UNRECORDED

@@ -8,7 +8,7 @@ from math import inf
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._prims_common import suggest_memory_format
 from torch.compiler import is_dynamo_compiling
 
@@ -19,6 +19,7 @@ from normops.interface import Kernel, Operands
 from normops.operations import Op, find
 from normops.peers import torch_layers
 from normops.pytorch import calls, modes
+from normops.pytorch.modes import any_active, any_autocast
 from normops.pytorch.norms import Norm
 
 Form = tuple[float, int | None]
@@ -36,22 +37,46 @@ _plans: dict[Hashable, tuple[Kernel, float]] = {}
 """The kernel and eps of each form of call that is ours. Only plain dense tensors have a key."""
 
 
+def forward(op: Op, layer: Any, x: Any, plain_class: type) -> Any:
+    """What `torch.nn.functional` returns for a layer's input, in shape, dtype and strides.
+
+    Between a model's matrix products all of this has left the cache, and each look-up costs about
+    a microsecond. So the usual call takes one frame, and skips `getattr` for the parameters.
+    """
+    state = layer.__dict__
+    held, usual = state["_parameters"], type(layer) is plain_class
+    gamma = held["weight"] if usual and "weight" in held and "weight" not in state else layer.weight
+    operands = {"x": x, "gamma": gamma}
+    if op.centred:
+        own = usual and "bias" in held and "bias" not in state
+        operands["beta"] = held["bias"] if own else layer.bias
+    shape, eps, form = layer.normalized_shape, layer.eps, layer._form
+    if is_dynamo_compiling() or any_active() or any_autocast():
+        return normalise(op, operands, shape, eps, form)
+    try:
+        layouts = keys.fingerprint(op.inputs, operands, None, ())
+        kernel, number = _plans[op, shape, eps, form, layouts, is_grad_enabled()]
+    except keys.NO_KEY:
+        return normalise(op, operands, shape, eps, form)
+    return kernel(operands, number, None)
+
+
 def normalise(op: Op, operands: Operands, shape: Sequence[int], eps: Any, form: Form) -> Any:
-    """What `torch.nn.functional` returns for these arguments, in shape, dtype and strides."""
-    if is_dynamo_compiling() or modes.any_active():
+    """`forward` in any mode, and for a call that has no plan yet."""
+    if is_dynamo_compiling() or any_active():
         if is_dynamo_compiling() or modes.intercepted(*operands.values()):
             return _intercepted(op, operands, shape, eps, form)
         if modes.has_function_mode() and _have_plain_types(operands):
             with modes.without_default_device():
                 return normalise(op, operands, shape, eps, form)
-    if modes.any_autocast() and _have_plain_types(operands):
+    if any_autocast() and _have_plain_types(operands):
         operands = _autocast(op, operands)
     key: Hashable
     try:
         layouts = keys.fingerprint(op.inputs, operands, None, ()) or keys.signature(
             op.inputs, operands, None, ()
         )
-        key = op, tuple(shape), eps, form, layouts
+        key = op, tuple(shape), eps, form, layouts, is_grad_enabled()
         plan = _plans.get(key)
     except keys.NO_KEY:
         key = plan = None
@@ -81,7 +106,7 @@ def _first_call(
         return _torchs(op, operands, shape, eps, form)
     operands = {name: a if a is None else FRAMEWORK.accept(name, a) for name, a in operands.items()}
     op = op.given(ndims=len(shape), axis=axis, offset=offset)
-    kernel = dispatch.plan(op, operands, None, None, calls.ORDINARY)
+    kernel = dispatch.plan(op, operands, None, None, calls.for_a_layer())
     if axis is None and (memory_format := _memory_format(op, x)) != torch.contiguous_format:
         kernel = _rearranging(kernel, memory_format)
     eps = _number(eps, x)

@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _C: Any = torch._C
 any_autocast = _C._is_any_autocast_enabled
-is_jit_tracing = _C._is_tracing
+is_jit_tracing = _C._get_tracing_state  # Every module call asks this, so it is in the cache.
 has_function_mode = _C._is_torch_function_mode_enabled
 _dispatch_modes = _C._len_torch_dispatch_stack
 _in_torch_func = _C._are_functorch_transforms_active
@@ -68,7 +68,7 @@ def _only_default_device() -> bool:
 def recording() -> bool:
     """Whether `torch.jit.trace` or `make_fx` is building a graph."""
     tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")  # Slow to import.
-    return is_jit_tracing() or (tracer is not None and tracer.get_proxy_mode() is not None)
+    return bool(is_jit_tracing() or (tracer and tracer.get_proxy_mode() is not None))
 
 
 def hooks_saved_tensors() -> bool:

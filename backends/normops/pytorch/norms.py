@@ -54,7 +54,7 @@ class Norm:
             y = y if wide == self.dtype else y.to(self.dtype)
             return y if in_order else y.new_empty_strided(y.shape, self.strides).copy_(y)
 
-        route = calls.ORDINARY if backend is None else dispatch.DIRECT
+        route = calls.for_a_layer() if backend is None else dispatch.DIRECT
         ready = dict.fromkeys(op.inputs) | prepared(operands)
         ready = {name: a if a is None else FRAMEWORK.accept(name, a) for name, a in ready.items()}
         kernel = dispatch.plan(op, ready, None, backend, route)

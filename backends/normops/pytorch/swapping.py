@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any
 
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from normops import dispatch
@@ -54,7 +55,7 @@ def _forward(original: Any, names: tuple[str, ...]) -> Callable[..., Any]:
     keys.signatures.update(FRAMEWORK.signatures)
     # `forward` below gets other globals, so it reaches all that it needs through these.
     compiling, any_active, any_autocast = is_dynamo_compiling, modes.any_active, modes.any_autocast
-    quick_keys, no_key = keys, (*keys.NO_KEY, AttributeError)
+    with_gradients, quick_keys, no_key = is_grad_enabled, keys, (*keys.NO_KEY, AttributeError)
 
     def planned(layer: Any, operands: Operands) -> tuple[Kernel | None, float]:
         x = operands["x"]
@@ -90,7 +91,7 @@ def _forward(original: Any, names: tuple[str, ...]) -> Callable[..., Any]:
             layouts = quick_keys.fingerprint(inputs, operands, None, ()) or quick_keys.signature(
                 inputs, operands, None, ()
             )
-            key = recogniser.settings(self), layouts, len(held), any_autocast()
+            key = recogniser.settings(self), layouts, len(held), any_autocast(), with_gradients()
             plan = plans.get(key)
         except no_key:
             return own(self, *args)

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -48,6 +49,24 @@ def beside_torch(most: int) -> tuple[int, int]:
     return count, 0
 
 
+class _Choices(dict[int, tuple[int, int]]):
+    """What `beside_torch` gives for each of torch's thread counts."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def __missing__(self, theirs: int) -> tuple[int, int]:
+        return self.setdefault(theirs, beside_torch(self._most))
+
+
+@functools.cache
+def chooser_beside_torch(most: int) -> Callable[[], tuple[int, int]]:
+    """`beside_torch(most)` with no frame of Python, which takes 10 us out of the cache."""
+    choices, counts = _Choices(most), iter(sys.modules["torch"].get_num_threads, None)
+    threads.on_change.append(choices.clear)
+    return map(choices.__getitem__, counts).__next__
+
+
 @functools.cache
 def openmp() -> tuple[int, int]:
     """The addresses of GOMP_parallel and omp_get_thread_num, once torch has loaded them."""
@@ -79,6 +98,7 @@ def _after_fork() -> None:
     global _size, _growing, _forked
     _mailboxes["state"] = 0
     _size, _growing, _forked = 1, threading.RLock(), True
+    threads.changed()
 
 
 if hasattr(os, "register_at_fork"):

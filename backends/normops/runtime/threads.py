@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from normops.runtime import cgroups
@@ -15,6 +16,8 @@ IMPORTED_BY = os.getpid()
 
 chosen: int | None = None
 """The count given to `set_num_threads`."""
+on_change: list[Callable[[], None]] = []
+"""Each forgets what was worked out from the thread count."""
 
 
 def usable_cores() -> int:
@@ -49,3 +52,9 @@ def set_num_threads(count: int | None) -> None:
     if count is not None and not 1 <= operator.index(count) <= MAX_THREADS:
         raise ValueError(f"count must be between 1 and {MAX_THREADS}, got {count}")
     chosen = None if count is None else int(count)
+    changed()
+
+
+def changed() -> None:
+    for forget in on_change:
+        forget()

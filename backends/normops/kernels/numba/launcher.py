@@ -73,9 +73,10 @@ def _preparer(
 ) -> Callable[[], tuple[Any, ...]] | None:
     """What each call asks for its threads and its scratch, unless it needs neither."""
     most, bytes_each = fixed or schedule.most_threads, schedule.scratch_bytes
-    choose = team.beside_torch if problem.framework.name == "torch" else team.own
+    on_torch = problem.framework.name == "torch"
+    choose = team.chooser_beside_torch(most) if on_torch else functools.partial(team.own, most)
     if not bytes_each:
-        return functools.partial(choose, most) if most > 1 else None
+        return choose if most > 1 else None
 
     @functools.cache
     def allocator(threads: int) -> Callable[[], Array]:
@@ -84,7 +85,7 @@ def _preparer(
         return small or frameworks.get("numpy").allocator(shape, "float64", "cpu")
 
     def prepare() -> tuple[int, int, Array]:
-        threads, parallel = choose(most) if most > 1 else (1, 0)
+        threads, parallel = choose() if most > 1 else (1, 0)
         return threads, parallel, allocator(threads)()
 
     return prepare
