@@ -99,7 +99,7 @@ class Emulated(Backend):
     writes_out = True
 
     def __init__(self, library, seed=0, limits=SMALL_GPU):
-        self.library, self.limits, self.launched = library, limits, set()
+        self.library, self.hardware, self.launched = library, limits, set()
         self.rng, self.memory = np.random.default_rng(seed), Memory()
 
     def plan(self, problem):
@@ -135,7 +135,7 @@ class Emulated(Backend):
         regions, any address may be used.
         """
         assert launch.threads <= launch.variant.threads
-        assert launch.shared_bytes <= self.limits.shared_bytes
+        assert launch.shared_bytes <= self.hardware.shared_bytes
         self.launched.add(launch.variant)
         table = np.array([(*region, 0) for region in regions], np.uint64).reshape(-1, 4)
         fault = self.library.runtime.launch(

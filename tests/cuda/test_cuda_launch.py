@@ -59,7 +59,7 @@ class Machine:
         return 2
 
     def deviceGetAttribute(self, attrib, device):
-        limits = self.emulated.limits
+        limits = self.emulated.hardware
         return {
             runtime.cudaDevAttrMultiProcessorCount: limits.multiprocessors,
             runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin: limits.shared_bytes,

@@ -23,7 +23,7 @@ Runner: TypeAlias = Callable[[Sequence[int], float], None]
 class Gpu(Protocol):
     """Where kernels run."""
 
-    limits: Limits
+    hardware: Limits
 
     def runner(self, schedule: Schedule, problem: Problem) -> Runner: ...
 
@@ -45,7 +45,7 @@ def _plan(problem: Problem, gpu: Gpu) -> Kernel:
 
     @functools.cache
     def runner(aligned: bool) -> Runner:
-        return gpu.runner(planner.schedule(problem, gpu.limits, aligned), problem)
+        return gpu.runner(planner.schedule(problem, gpu.hardware, aligned), problem)
 
     def kernel(operands: Operands, eps: float, out: Array) -> Any:
         results = [allocate() if out is None else out, *[other() for other in others]]

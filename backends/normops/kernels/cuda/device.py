@@ -22,7 +22,7 @@ T = TypeVar("T")
 class Device:
     def __init__(self, index: int) -> None:
         self.index = index
-        self.limits = Limits(
+        self.hardware = Limits(
             runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, index),
             runtime.deviceGetAttribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
         )
@@ -63,7 +63,7 @@ class Device:
             module = driver.moduleLoadData(compiler.image(variant, self._architecture))
             function: int = driver.moduleGetFunction(module, variant.entry)
             attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            driver.funcSetAttribute(function, attribute, self.limits.shared_bytes)
+            driver.funcSetAttribute(function, attribute, self.hardware.shared_bytes)
             return function
 
         return self._as_current(load)
