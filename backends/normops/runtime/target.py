@@ -43,3 +43,14 @@ def machine() -> Any:
 def converts_half() -> bool:
     """Whether the CPU has instructions for float16. LLVM would call a missing library."""
     return "sfhf2" not in machine().emit_assembly(binding.parse_assembly(_HALF_PROBE))
+
+
+@functools.cache
+def register_bytes() -> int:
+    """The size of a vector register. Narrower ones than 32 bytes count as pairs."""
+    features = cpu()[1]
+    if features:
+        return 64 if "+avx512f" in features else 32
+    probe = "define <16 x float> @probe(<16 x float> %a) {\n%b = fadd <16 x float> %a, %a\n"
+    code = machine().emit_assembly(binding.parse_assembly(probe + "ret <16 x float> %b }"))
+    return 64 if "zmm" in code else 32

@@ -1,7 +1,7 @@
-"""Finishes what the compiled kernels left as NaN for want of exponent range.
+"""Finishes the rows that the compiled kernels left as NaN for want of exponent range.
 
 That takes values such as subnormals beside a large eps. NumPy does them with a range of
-its own, so the compiled kernels need no second, slow form.
+its own, so the compiled kernels need no second, slow form. The other rows are not read again.
 """
 
 from __future__ import annotations
@@ -13,12 +13,65 @@ import numpy as np
 
 from normops.arrays import DTYPES, Array, Framework
 from normops.interface import Operands, Problem
+from normops.kernels.numpy import rows
 from normops.kernels.numpy.backend import fill
+from normops.operations import PARAMETERS
+
+_VANISHING = 2.0**-100
+"""The kernel has left a row out of dgamma only if all its xhat is smaller than this."""
 
 
+@np.errstate(all="ignore")
 def complete(problem: Problem, operands: Operands, eps: float, results: Sequence[Array]) -> None:
-    given = {name: _borrow(problem.framework, operands[name]) for name in problem.layouts}
-    fill(problem, given, eps, [_borrow(problem.framework, r) for r in results], only_nan_rows=True)
+    op, framework = problem.op, problem.framework
+    given = {name: _borrow(framework, operands[name]) for name in problem.layouts}
+    made = dict(zip(op.outputs, (_borrow(framework, result) for result in results), strict=True))
+
+    def by_rows(array: Array) -> Array:
+        return np.moveaxis(array, problem.axis, -1)[None]
+
+    first = by_rows(made[op.outputs[0]])
+    suspects = np.nonzero(np.isnan(first[..., 0]))
+    all_nan = np.isnan(first[suspects]).all(axis=1)
+    places = tuple(index[all_nan] for index in suspects)
+    hard = {
+        n: a if n in PARAMETERS else by_rows(a)[places]
+        for n, a in (given | made).items()
+        if n in given or n == "sum"
+    }
+    norm, found = rows.Norm(op.centred, eps, op.offset), first[places]
+    if op.direction == "forward":
+        rows.forward(norm, hard.get("sum", hard["x"]), hard.get("gamma"), hard.get("beta"), found)
+    else:
+        sums = list(np.zeros((len(op.outputs) - 1, problem.width)))
+        rows.backward(
+            norm, hard["dy"], hard["x"], hard.get("gamma"), hard.get("dresidual"), found, sums
+        )
+        totals = [made[name] for name in op.outputs[1:]]
+        if not _settle_sums(norm, hard["dy"], hard["x"], sums, totals):
+            fill(problem, given, eps, [np.empty_like(made["dx"]), *totals])
+    first[places] = found
+
+
+def _settle_sums(
+    norm: rows.Norm, dy: Array, x: Array, shares: Sequence[Array], totals: Sequence[Array]
+) -> bool:
+    """Whether the kernel's dgamma and dbeta stand, given the hard rows' `shares` of them.
+
+    Where a hard row holds NaN or infinity, its share decides the total, and is written there.
+    """
+    xhat, wide = np.zeros(x.shape), dy.astype(np.float64)
+    rows.forward(norm._replace(offset=0.0), x, None, None, xhat)
+    left_out = np.abs(wide * xhat)[np.abs(xhat).max(axis=1) < _VANISHING].sum(axis=0)
+    in_dy, in_x = ~np.isfinite(wide).all(axis=0), not np.isfinite(xhat).all()
+    for share, total, spoilt in zip(shares, totals, (in_dy | in_x, in_dy), strict=False):
+        decided, size = spoilt & ~np.isfinite(share), np.abs(total.astype(np.float64))
+        tiny = 2.0**-960 if total.dtype == np.float64 else 2.0**-100
+        in_range = np.isfinite(size) & ((size >= tiny) | ((size == 0) & (share == 0)))
+        if not (decided | (in_range & (left_out <= size * 2.0**-60))).all():
+            return False
+        total[decided] = share[decided]
+    return True
 
 
 def _borrow(framework: Framework, array: Array) -> Array:

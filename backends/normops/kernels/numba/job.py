@@ -10,7 +10,7 @@ from normops.operations import OPS
 from normops.runtime.records import LAUNCH_FIELDS, LINE, SAVED_BYTES, words
 
 VECTOR_BYTES = 128
-"""The size of a vector. Rows that fit in less have a variant with shorter ones."""
+"""The most bytes in a vector. It takes several registers, which hides the latency of a sum."""
 RECENT_ROWS = 8
 """How many rows of dgamma and dbeta are summed plainly before a compensated addition."""
 FEW_ROWS = SAVED_BYTES // LINE
@@ -18,15 +18,9 @@ FEW_ROWS = SAVED_BYTES // LINE
 ARRAYS = tuple(dict.fromkeys(name for op in OPS.values() for name in (*op.inputs, *op.outputs)))
 
 
-def is_short_vector(bits: int, lanes: int) -> bool:
-    return bits * lanes < 8 * VECTOR_BYTES
-
-
-def tile_rows(bits: int, lanes: int, across: bool = False) -> int:
+def tile_rows(lanes: int, short: bool, across: bool) -> int:
     """The most rows whose statistics are finished together, one in each lane of a vector."""
-    if across:
-        return lanes
-    return 32 if is_short_vector(bits, lanes) else 16
+    return lanes if across else 32 if short else 16
 
 
 ARRAY = np.dtype(
@@ -78,6 +72,8 @@ class Variant:
     bits: int
     """The precision of its arithmetic."""
     lanes: int
+    short: bool = False
+    """Whether a row fits in one vector."""
     offset: bool = False
     """Whether gamma has one."""
     across: bool = False

@@ -1,4 +1,4 @@
-"""Decides how a problem is computed. Pure functions: nothing here is compiled or run."""
+"""Decides how a problem is computed. Pure functions: no kernel is compiled or run here."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from normops.arrays import DTYPES, Layout, accumulator
 from normops.interface import Problem
 from normops.kernels.numba.job import FEW_ROWS, RECENT_ROWS, VECTOR_BYTES, Variant, tile_rows
 from normops.kernels.preparation import Walk, walks
+from normops.runtime import target
 from normops.runtime.records import LINE
 from normops.runtime.threads import MAX_THREADS
 
@@ -57,12 +58,14 @@ def choose_variant(problem: Problem) -> Variant:
     across = problem.op.axis is not None
     bits = 64 if problem.width <= NARROW else 8 * DTYPES[accumulator(*dtypes)].itemsize
     lanes = 8 * VECTOR_BYTES // bits
-    if problem.width <= lanes // 2 and not across:
+    short = problem.width <= lanes // 2 and not across
+    # A backward has four sums, and they must leave half of the registers free.
+    if short or (problem.op.direction == "backward" and target.register_bytes() < 64):
         lanes //= 2
     few_wide_rows = problem.rows <= FEW_ROWS and _bytes_moved(problem) >= problem.rows * WIDE_BYTES
     in_strips = few_wide_rows and not across and not _gathered(problem, walks(problem)[1])
     return Variant(
-        problem.op.direction, *dtypes, bits, lanes, bool(problem.offset), across, in_strips
+        problem.op.direction, *dtypes, bits, lanes, short, bool(problem.offset), across, in_strips
     )
 
 
@@ -125,9 +128,13 @@ def _along_rows(
     rows, itemsize, moved = problem.rows, problem.x.itemsize, _bytes_moved(problem)
     row_bytes, stride = problem.width * itemsize, found["x"].stride
     read = sum(problem.width * own.itemsize for n, own in problem.layouts.items() if n in found)
-    tile = _clamp(TILE_BYTES // read, 1, tile_rows(variant.bits, variant.lanes))
+    tile = _clamp(TILE_BYTES // read, 1, tile_rows(variant.lanes, variant.short, False))
     panel = _panel_rows(row_bytes, itemsize, stride == itemsize) if gathered else rows
     whole_lines = row_bytes % VECTOR_BYTES == 0 or row_bytes >= 16 * LINE
+    if (
+        variant.direction == "backward"
+    ):  # Its sums over rows cannot start in the middle of a vector.
+        whole_lines = row_bytes % LINE == 0
     streaming = moved >= STREAMING_BYTES and whole_lines
     on_all_threads = variant.direction == "backward" or moved >= SHARED_STREAMING_BYTES
     return {

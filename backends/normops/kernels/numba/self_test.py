@@ -11,7 +11,7 @@ import numpy as np
 from normops.arrays import DTYPES, frameworks
 from normops.interface import Problem
 from normops.kernels.numba import planner
-from normops.kernels.numba.job import Variant, is_short_vector
+from normops.kernels.numba.job import Variant
 from normops.kernels.numba.launcher import launcher
 from normops.operations import OPS, Dtype
 
@@ -21,7 +21,7 @@ _MEAN = 0.25
 
 def passes(variant: Variant, compiled: dict[str, int]) -> bool:
     """The row is its mean plus 1, -1, 1, -1..., so that is xhat. Every value here is exact."""
-    width = 4 if is_short_vector(variant.bits, variant.lanes) else 2 * variant.lanes + 4
+    width = 4 if variant.short else 2 * variant.lanes + 4
     xhat, wave = np.resize([1.0, -1.0], width), np.resize([1.0, 1.0, -1.0, -1.0], width)
     scale, ramp = np.resize([2.0, 2.0, 0.5, 0.5], width), np.arange(width) % 8.0
     if variant.direction == "forward":

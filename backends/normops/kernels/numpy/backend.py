@@ -33,14 +33,8 @@ class NumpyBackend(Backend):
 
 
 @np.errstate(all="ignore")  # NaN and infinity are results like any other.
-def fill(
-    problem: Problem,
-    operands: Operands,
-    eps: float,
-    results: Sequence[Array],
-    only_nan_rows: bool = False,
-) -> None:
-    """Compute contiguous `results`. With `only_nan_rows`, y and dx keep their other rows."""
+def fill(problem: Problem, operands: Operands, eps: float, results: Sequence[Array]) -> None:
+    """Compute contiguous `results`."""
     op, x, gamma, across = (
         problem.op,
         operands["x"],
@@ -57,14 +51,13 @@ def fill(
         return (np.moveaxis(array, problem.axis, -1) if across else array).reshape(-1, width)
 
     first = as_rows(results[0])
-    only = rows.all_nan(first) if only_nan_rows else None
     if op.direction == "backward":
         dy, dresidual = as_rows(operands["dy"]), as_rows(operands.get("dresidual"))
-        rows.backward(norm, dy, as_rows(x), gamma, dresidual, first, results[1:], only)
+        rows.backward(norm, dy, as_rows(x), gamma, dresidual, first, results[1:])
     else:
         if op.fused:
             x = np.add(x, operands["residual"], out=results[1])
-        rows.forward(norm, as_rows(x), gamma, operands.get("beta"), first, only)
+        rows.forward(norm, as_rows(x), gamma, operands.get("beta"), first)
     if across:  # `first` may be a copy.
         target = np.moveaxis(results[0], problem.axis, -1)
         target[...] = first.reshape(target.shape)

@@ -26,11 +26,6 @@ class Norm(NamedTuple):
     offset: float
 
 
-def all_nan(result: Array) -> Array:
-    """For each row, whether it is NaN throughout."""
-    return np.concatenate([np.isnan(result[rows]).all(axis=1) for rows in _blocks(result)])
-
-
 def _scale(gamma: Array, offset: float) -> Array:
     if gamma is None:
         return None
@@ -38,18 +33,15 @@ def _scale(gamma: Array, offset: float) -> Array:
     return wide + offset if offset else wide
 
 
-def forward(norm: Norm, x: Array, gamma: Array, beta: Array, y: Array, only: Array = None) -> None:
-    """Writes `y`, or `only` some rows of it."""
+def forward(norm: Norm, x: Array, gamma: Array, beta: Array, y: Array) -> None:
     (centred, eps, offset), strict = norm, _any_float64(x, gamma, beta)
     gamma, beta = (
         _scale(gamma, offset),
         beta if beta is None else beta.astype(np.float64, copy=False),
     )
     cramped = strict and (eps > _ROOMY or (gamma is not None and np.abs(gamma).max() > _ROOMY))
-    for whole in _blocks(x):
-        rows = whole if only is None else whole.start + np.flatnonzero(only[whole])
-        if not len(block := x[rows].astype(np.float64, order="C")):
-            continue
+    for rows in _blocks(x):
+        block = x[rows].astype(np.float64, order="C")
         variance = _centre(block, centred, strict)
         block *= 1 / np.sqrt(variance + eps)
         if gamma is not None:
@@ -70,9 +62,8 @@ def backward(
     dresidual: Array,
     dx: Array,
     sums: Sequence[Array],
-    only: Array = None,
 ) -> None:
-    """Writes `dx`, or `only` some rows of it, and dgamma and dbeta to the `sums` there are."""
+    """Writes `dx`, and dgamma and dbeta to the `sums` there are."""
     (centred, eps, offset), strict, width = norm, _any_float64(x, gamma), x.shape[1]
     weights = None if gamma is None else Scaled.of(_scale(gamma, offset), strict)
     columns = [ColumnSums(width) for _ in sums]
@@ -88,9 +79,7 @@ def backward(
             inner -= _mean(g.value, strict)
         addend = None if dresidual is None else dresidual[rows]
         block = (Scaled(inner, g.exponent) * rstd).plus(addend)
-        np.copyto(
-            dx[rows], _towards(dx, block), "unsafe", True if only is None else only[rows, None]
-        )
+        dx[rows] = _towards(dx, block)
     for result, column in zip(sums, columns, strict=True):
         result[...] = column.total()
 

@@ -13,7 +13,7 @@ from typing import Any
 from llvmlite import ir
 
 from normops.arrays import DTYPES
-from normops.kernels.numba.job import is_short_vector, tile_rows
+from normops.kernels.numba.job import tile_rows
 from normops.kernels.numba.simd.conversions import STORED, pack, unpack
 from normops.kernels.numba.simd.vectors import Format, VectorType, below, resize
 from normops.runtime.compiled.primitives import (
@@ -91,7 +91,7 @@ def ties_to_even(builder: Any, row: Value) -> Any:
 
 def _tile_format(row: Any) -> Format:
     form = row.storage.form
-    return Format(64, tile_rows(form.bits, form.lanes, form.across))
+    return Format(64, tile_rows(form.lanes, form.short, form.across))
 
 
 @primitive(lambda row: _working(row, _tile_format(row)))
@@ -127,8 +127,7 @@ def itemsize(builder: Any, row: Value) -> Any:
 @primitive(types.boolean)
 def is_short(builder: Any, row: Value) -> Any:
     """Whether the row is known to fit in one vector."""
-    form = row.type.storage.form
-    return ir.IntType(1)(is_short_vector(form.bits, form.lanes))
+    return ir.IntType(1)(row.type.storage.form.short)
 
 
 @primitive(types.boolean)

@@ -14,6 +14,7 @@ def row_makers(variant: Variant) -> tuple[Callable[..., Row], ...]:
     dtypes = variant.dtype, variant.stream_dtype, variant.parameter_dtype
     paired = variant.dtype == variant.stream_dtype == "bfloat16" and variant.bits == 32
     paired &= not variant.across
-    form, mixed = Format(variant.bits, variant.lanes, paired, variant.across), len(set(dtypes)) > 1
+    form = Format(variant.bits, variant.lanes, paired, variant.across, variant.short)
+    mixed = len(set(dtypes)) > 1
     data, stream = (Storage(dtype, form, exactly=mixed) for dtype in dtypes[:2])
     return row_maker(data), row_maker(stream), row_maker(Storage(variant.parameter_dtype, form))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
 
+from normops.runtime import target
 from normops.runtime.compiled.primitives import (
     I32,
     I64,
@@ -35,6 +36,8 @@ class Format:
     """Even elements come first, then odd ones: the cheapest way to unpack bfloat16."""
     across: bool = False
     """Each lane belongs to another row."""
+    short: bool = False
+    """One vector holds a whole row."""
 
     @property
     def ir(self) -> Any:
@@ -54,7 +57,8 @@ class Format:
 class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, form: Format) -> None:
         self.form = form
-        super().__init__(f"Vector{form.bits}x{form.lanes}{'p' * form.paired}{'a' * form.across}")
+        flags = "p" * form.paired + "a" * form.across + "s" * form.short
+        super().__init__(f"Vector{form.bits}x{form.lanes}{flags}")
 
 
 represent(VectorType, lambda kind: kind.form.ir)
@@ -62,12 +66,12 @@ represent(VectorType, lambda kind: kind.form.ir)
 Vector = Any
 
 
-def resize(builder: Any, value: Any, target: Any) -> Any:
-    """A float or a vector of floats, rounded or widened to the type `target`."""
-    if value.type == target:
+def resize(builder: Any, value: Any, kind: Any) -> Any:
+    """A float or a vector of floats, rounded or widened to that type."""
+    if value.type == kind:
         return value
-    widen = getattr(target, "element", target) == F64
-    return builder.fpext(value, target) if widen else builder.fptrunc(value, target)
+    widen = getattr(kind, "element", kind) == F64
+    return builder.fpext(value, kind) if widen else builder.fptrunc(value, kind)
 
 
 def _vector_among(*kinds: Any) -> Any:
@@ -185,30 +189,50 @@ def largest(builder: Any, a: Value) -> Any:
     return builder.bitcast(top, a.ir.type.element)
 
 
+@primitive(lambda a, b: VectorType(replace(a.form, lanes=2 * a.form.lanes)))
+def joined(builder: Any, a: Value, b: Value) -> Any:
+    """The lanes of both, so that one operation does the work of two. It costs no instruction."""
+    return shuffle(builder, a.ir, b.ir, range(2 * a.type.form.lanes))
+
+
 @primitive(lambda a, b: types.UniTuple(a.form.scalar, 2))
 def lane_sums(builder: Any, a: Value, b: Value) -> Any:
-    """The sum of a's lanes and that of b's, as balanced trees that share their instructions."""
-    first, second, size = a.ir, b.ir, a.type.form.lanes
+    """The sum of a's lanes and that of b's."""
+    return _sums(builder, [a.ir, b.ir], a.type.form.bits)
 
-    def halves(u: Any, v: Any, low: list[int], half: int) -> Any:
-        high = [lane + half for lane in low]
+
+@primitive(lambda a, b: types.UniTuple(a.form.scalar, 4))
+def half_sums(builder: Any, a: Value, b: Value) -> Any:
+    """The sums of the four vectors that were `joined` in these two."""
+    half = a.type.form.lanes // 2
+    parts = [shuffle(builder, v.ir, v.ir, range(at, at + half)) for v in (a, b) for at in (0, half)]
+    return _sums(builder, parts, a.type.form.bits)
+
+
+def _sums(builder: Any, vectors: list[Any], bits: int) -> Any:
+    """The sum of each vector's lanes, as balanced trees that share their instructions."""
+    count, length = len(vectors), vectors[0].type.count
+
+    def halved(u: Any, v: Any, runs: int) -> Any:
+        """Each of the first runs of `length` lanes, with its second half added to its first."""
+        low = [run * length + lane for run in range(runs) for lane in range(length // 2)]
+        high = [lane + length // 2 for lane in low]
         return builder.fadd(shuffle(builder, u, v, low), shuffle(builder, u, v, high))
 
-    while size * a.type.form.bits > 512:
-        size //= 2
-        first, second = (halves(v, v, list(range(size)), size) for v in (first, second))
-    offset, size = size, size // 2
-    both = halves(first, second, [*range(size), *range(offset, offset + size)], size)
-    offset = size
-    while size > 1:
-        size //= 2
-        both = builder.fadd(
-            both, shuffle(builder, both, both, [i ^ size for i in range(2 * offset)])
-        )
-    pair = ir.Constant(ir.ArrayType(both.type.element, 2), ir.Undefined)
-    for index in range(2):
-        pair = builder.insert_value(pair, builder.extract_element(both, I32(index * offset)), index)
-    return pair
+    while length * bits > 8 * target.register_bytes():
+        vectors, length = [halved(v, v, 1) for v in vectors], length // 2
+    while len(vectors) > 1:  # Two vectors become one, with the runs of both.
+        runs, pairs = 2 * count // len(vectors), zip(vectors[::2], vectors[1::2], strict=True)
+        vectors, length = [halved(u, v, runs) for u, v in pairs], length // 2
+    (every,), step = vectors, length
+    while (step := step // 2) > 0:
+        others = shuffle(builder, every, every, [i ^ step for i in range(count * length)])
+        every = builder.fadd(every, others)
+    found = ir.Constant(ir.ArrayType(every.type.element, count), ir.Undefined)
+    for index in range(count):
+        total = builder.extract_element(every, I32(index * length))
+        found = builder.insert_value(found, total, index)
+    return found
 
 
 @primitive(lambda a: a)

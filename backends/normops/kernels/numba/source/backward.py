@@ -1,7 +1,8 @@
 """The backward kernel, for every operation and dtype.
 
 With g = dy * (offset + gamma):  dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd + dresidual.
-A tile of x and dy comes from memory once, and its three passes find it in the cache.
+One pass over a tile of x and dy takes four sums. A second finds the tile in the cache, writes dx,
+and adds to dgamma and dbeta.
 A few very wide rows go by the two stages of `strips` instead.
 """
 
@@ -16,15 +17,22 @@ from normops.kernels.numba.simd.rows import (
     is_double,
     lanes,
     load,
-    per_row,
     prefetch,
     scratch_at,
     store,
 )
 from normops.kernels.numba.simd.storage import row_makers
-from normops.kernels.numba.simd.vectors import Vector, at_most, choose, fma, keep, magnitude, muladd
+from normops.kernels.numba.simd.vectors import (
+    Vector,
+    at_most,
+    choose,
+    fma,
+    joined,
+    magnitude,
+    muladd,
+)
 from normops.kernels.numba.source import column_sums, strips
-from normops.kernels.numba.source.loops import for_tiles, peak, sum_row, sweep
+from normops.kernels.numba.source.loops import for_tiles, peak, sum_row, sum_row_twice, sweep
 from normops.kernels.numba.source.operands import (
     NO_OFFSET,
     Job,
@@ -44,8 +52,9 @@ from normops.kernels.numba.source.statistics import (
     Statistics,
     average,
     defer,
-    measure,
+    new_statistics,
     read,
+    settle,
     standardise,
     standardiser,
     tiny,
@@ -53,6 +62,7 @@ from normops.kernels.numba.source.statistics import (
 )
 from normops.runtime.compiled.memory import lowest_bit
 from normops.runtime.compiled.primitives import inline, routine
+from normops.runtime.records import LINE
 
 
 class Shared(NamedTuple):
@@ -77,7 +87,7 @@ def exports(variant: Variant) -> list[Callable[..., None]]:
         process: Callable[..., None], job: Job, first: int, last: int, slot: int, summing: bool
     ) -> None:
         x = stream_at(0)
-        stats = Statistics(per_row(x), per_row(x), per_row(x), per_row(x), per_row(x), per_row(x))
+        stats = new_statistics(x)
         gamma = parameter(parameters_at(0), job.gamma, job.offset if has_offset else NO_OFFSET)
         recent = column_sums.start(job, x, slot) if summing else scratch_at(x, 0)
         shared = Shared(data_at(0), x, stats, gamma, recent, first, slot)
@@ -111,135 +121,158 @@ def _panel(job: Job, first: int, count: int, shared: Shared) -> tuple[Rows, Rows
 
 @inline
 def _tile(job: Job, first: int, count: int, panel: Any, done: int, shared: Shared) -> None:
-    x, dy = skip(panel[0], done), skip(panel[1], done)
-    _measure_both(job, first, count, x, dy, shared, True)
-    _write(job, first, count, x, dy, skip(panel[2], done), shared)
+    _measure(job, count, skip(panel[0], done), skip(panel[1], done), shared)
+    _write(job, first, count, panel, done, shared)
 
 
 @inline
 def _first_stage(job: Job, first: int, count: int, panel: Any, done: int, shared: Shared) -> None:
-    _measure_both(job, first, count, skip(panel[0], done), skip(panel[1], done), shared, False)
+    _measure(job, count, skip(panel[0], done), skip(panel[1], done), shared)
     strips.save(job, first, count, shared.stats)
 
 
 @inline
 def _second_stage(job: Job, first: int, count: int, panel: Any, done: int, shared: Shared) -> None:
-    x, dy = skip(panel[0], done), skip(panel[1], done)
     strips.restore(job, first, count, shared.stats)
-    for r in range(count):
-        _project_row(job, first, r, x, dy, shared, True)
-    _write(job, first, count, x, dy, skip(panel[2], done), shared)
+    _write(job, first, count, panel, done, shared)
 
 
 @inline
-def _measure_both(
-    job: Job, first: int, count: int, x: Rows, dy: Rows, shared: Shared, summing: bool
-) -> None:
-    """The statistics of x, with the means of g and g * xhat in place of its sums."""
-    stats = shared.stats
-    measure(job, x, count, stats)
+def _measure(job: Job, count: int, x: Rows, dy: Rows, shared: Shared) -> None:
+    """The statistics of x, and the means of g and g * xhat."""
+    stats, gamma = shared.stats, shared.gamma
     for r in range(count):
-        stats.sums[r], stats.squares[r] = _project_row(job, first, r, x, dy, shared, summing)
+        state = row_of(x, r), row_of(dy, r), gamma
+        totals = sum_row_twice(_moments, x.start, job.width, job.depth, state)
+        stats.sums[r], stats.g_mean[r], stats.squares[r], stats.slope[r] = totals
+    adjusted, vanishing = settle(job, x, count, stats)
+    if adjusted:
+        _measure_adjusted(job, adjusted, x, dy, gamma, stats)
+        leave_out(job, stats, vanishing)
+    # The sum of g * xhat follows from those of g * u and g, since xhat = u * gain + bias.
+    products = read(stats.slope) * read(stats.gain)
+    write(stats.slope, muladd(read(stats.g_mean), read(stats.bias), products))
     small = take_means(job, count, shared.data, stats)
     if small:
-        defer_underflowing(job, small, dy, shared.gamma, stats)
+        defer_underflowing(job, small, dy, gamma, stats)
 
 
 @inline
-def _project_row(
-    job: Job, first: int, r: int, x: Rows, dy: Rows, shared: Shared, summing: bool
-) -> Any:
-    """Sum g and g * xhat along the row. If `summing`, also add the row to dgamma and dbeta."""
-    sums, by = (
-        (summing, shared.recent, job.sums_width, job.centred != 0),
-        standardiser(shared.stats, r),
-    )
-    row = row_of(x, r), by, row_of(dy, r), shared.gamma, sums, job.lookahead
-    totals = sum_row(_project, x.start, job.width, job.depth, row)
-    if summing and job.compensated and (first + r + 1 - shared.first_row) % RECENT_ROWS == 0:
-        column_sums.flush(job, shared.recent)
-    return totals
+def _moments(i: int, count: int, sums: Vector, products: Vector, state: Any) -> Any:
+    """Add to the sums of x and g, and to those of x * x and g * x."""
+    x = load(state[0], i, count)
+    both = joined(x, load(state[1], i, count) * load_parameter(state[2], i, count))
+    return sums + both, muladd(both, joined(x, x), products)
 
 
-@inline
-def _write(
-    job: Job, first: int, count: int, x: Rows, dy: Rows, dresidual: Rows, shared: Shared
+@routine
+def _measure_adjusted(
+    job: Job, rows: int, x: Rows, dy: Rows, gamma: Parameter, stats: Statistics
 ) -> None:
-    dx = result_rows(job.dx, shared.stream, first)
-    context = x, dy, dresidual, job.fused != 0, job.lookahead, shared.stats, shared.gamma
-    sweep(_differentiate, _inputs, job, dx, count, job.width, context)
+    """Sum g * u again, for the rows in which u is not x itself."""
+    while rows:
+        r = lowest_bit(rows)
+        rows ^= 1 << r
+        state = row_of(x, r), row_of(dy, r), gamma, stats.scale[r], -stats.shift[r]
+        _, stats.slope[r] = sum_row(_adjusted_products, x.start, job.width, job.depth, state)
 
 
 @inline
-def _inputs(r: int, context: Any) -> Any:
-    x, dy, dresidual, fused, lookahead, stats, gamma = context
-    factors = stats.sums[r], -stats.squares[r], stats.gain[r] * stats.scale[r]
-    rows = row_of(x, r), row_of(dy, r), row_of(dresidual, r), fused, lookahead
-    return rows, standardiser(stats, r), gamma, factors
+def _adjusted_products(i: int, count: int, unused: Vector, products: Vector, state: Any) -> Any:
+    x, dy, gamma, scale, shift = state
+    g = load(dy, i, count) * load_parameter(gamma, i, count)
+    return unused, muladd(g, muladd(load(x, i, count), scale, shift), products)
 
 
 @inline
-def _project(i: int, count: int, g_sum: Vector, product_sum: Vector, state: Any) -> Any:
-    x, by, dy_row, gamma, (summing, recent, dbeta_start, centred), lookahead = state
-    prefetch(ahead(x, lookahead), i)
-    xhat, dy = keep(standardise(load(x, i, count), by), count), load(dy_row, i, count)
-    if summing:
-        full = lanes(x)
-        store(recent, i, full, muladd(dy, xhat, load(recent, i, full)), False)
-        if centred:
-            store(recent, dbeta_start + i, full, dy + load(recent, dbeta_start + i, full), False)
-    g = dy * load_parameter(gamma, i, count)
-    return g_sum + g, muladd(g, xhat, product_sum)
+def _write(job: Job, first: int, count: int, panel: Any, done: int, shared: Shared) -> None:
+    """dx, and the sums over rows. Those are flushed after every RECENT_ROWS rows of a share."""
+    dx, start = result_rows(job.dx, shared.stream, first), 0
+    rows = skip(panel[0], done), skip(panel[1], done), skip(panel[2], done)
+    how = job.fused != 0, job.centred != 0, job.lookahead, shared.recent, job.sums_width
+    while start < count:
+        room = RECENT_ROWS - ((first + start - shared.first_row) & (RECENT_ROWS - 1))
+        size, context = min(room, count - start), (rows, start, shared.stats, shared.gamma, how)
+        sweep(_differentiate, _inputs, job, skip(dx, start), size, job.width, context, LINE)
+        if size == room and job.compensated:
+            column_sums.flush(job, shared.recent)
+        start += size
+
+
+@inline
+def _inputs(index: int, context: Any) -> Any:
+    (x, dy, dresidual), start, stats, gamma, how = context
+    r = start + index
+    factors = stats.g_mean[r], -stats.slope[r], stats.gain[r] * stats.scale[r]
+    rows = row_of(x, r), row_of(dy, r), row_of(dresidual, r)
+    return rows, standardiser(stats, r), gamma, factors, how
 
 
 @inline
 def _differentiate(dx: Row, i: int, count: int, streaming: bool, state: Any) -> None:
-    (x, dy, dresidual, fused, lookahead), by, gamma, (g_mean, slope, rstd) = state
-    prefetch(ahead(dy, lookahead), i)
-    g = load(dy, i, count) * load_parameter(gamma, i, count)
-    inner = projected(g, standardise(load(x, i, count), by), g_mean, slope)
+    (x, dy_row, dresidual), by, gamma, (g_mean, slope, rstd), how = state
+    fused, centred, lookahead, recent, dbeta_start = how
+    if streaming:
+        prefetch(ahead(x, lookahead), i)
+        prefetch(ahead(dy_row, lookahead), i)
+    xhat, dy, full = standardise(load(x, i, count), by), load(dy_row, i, count), lanes(x)
+    inner = projected(dy, load_parameter(gamma, i, count), xhat, g_mean, slope)
     if fused:
         prefetch(ahead(dresidual, lookahead), i)
         value = fma(inner, rstd, load(dresidual, i, count))
     else:
         value = inner * rstd
     store(dx, i, count, value, streaming)
+    store(recent, i, full, muladd(dy, xhat, load(recent, i, full)), False)
+    if centred:
+        store(recent, dbeta_start + i, full, dy + load(recent, dbeta_start + i, full), False)
 
 
 @inline
-def projected(g: Vector, xhat: Vector, g_mean: Any, slope: Any) -> Vector:
+def projected(dy: Vector, gamma: Any, xhat: Vector, g_mean: Any, slope: Any) -> Vector:
     """dx but for the factor rstd. `slope` is minus the mean of g * xhat."""
-    return muladd(xhat, slope, g - g_mean)
+    return muladd(xhat, slope, dy * gamma - g_mean)
+
+
+@inline
+def leave_out(job: Job, stats: Statistics, vanishing: int) -> None:
+    """Rows whose xhat is too small get none, and so `take_means` defers them.
+
+    They add nothing to dgamma here. `deferred.complete` sees whether that matters.
+    """
+    if vanishing:
+        write(stats.gain, choose(vanishing, 0.0, read(stats.gain)))
+        write(stats.bias, choose(vanishing, 0.0, read(stats.bias)))
 
 
 @inline
 def take_means(job: Job, count: int, like: Row, stats: Statistics) -> int:
-    """Turn the two sums into means, and defer the rows whose terms left the range.
+    """Turn the sums of g and g * xhat into means, and defer the rows whose terms left the range.
 
-    Returns the rows whose means are next to nothing.
+    Returns the rows whose means are next to nothing. Only dx is deferred, not dgamma or dbeta.
     """
-    g_mean, slope = average(job, stats.sums), average(job, stats.squares)
-    write(stats.sums, choose(-job.centred, g_mean, 0.0))
-    write(stats.squares, slope)
-    size, low = magnitude(g_mean) + magnitude(slope), tiny(like)
-    rstd = read(stats.gain) * read(stats.scale)
+    g_mean, slope = average(job, stats.g_mean), average(job, stats.slope)
+    write(stats.g_mean, choose(-job.centred, g_mean, 0.0))
+    write(stats.slope, slope)
+    size, low, gain = magnitude(g_mean) + magnitude(slope), tiny(like), read(stats.gain)
+    rstd = gain * read(stats.scale)
     high = 2.0**950 if is_double(like) else 2.0**85
     every = (1 << count) - 1
-    defer(job, stats, every & ~((size <= high) & (low <= rstd) & (rstd <= 1 / low)))
-    return every & (size <= low)  # type: ignore[no-any-return]
+    defer(job, stats.slope, every & ~((size <= high) & (low <= rstd) & (rstd <= 1 / low)))
+    return every & ((size <= low) | (size <= low * gain))  # type: ignore[no-any-return]
 
 
 @routine
 def defer_underflowing(job: Job, rows: int, dy: Rows, gamma: Parameter, stats: Statistics) -> None:
-    """Of rows whose means are next to nothing, defer those where g is tiny but not exactly zero."""
+    """Of rows whose means are almost zero, defer those where g or g * u is tiny but not zero."""
     found = 0
     while rows:
         r = lowest_bit(rows)
         rows ^= 1 << r
-        state = row_of(dy, r), gamma
+        state, least = (row_of(dy, r), gamma), tiny(dy.start) * max(1.0, stats.gain[r])
         if peak(_smaller_factor, dy.start, job.width, state) != 0:
-            found |= (peak(_g_size, dy.start, job.width, state) < tiny(dy.start)) << r
-    defer(job, stats, found)
+            found |= (peak(_g_size, dy.start, job.width, state) < least) << r
+    defer(job, stats.slope, found)
 
 
 @inline

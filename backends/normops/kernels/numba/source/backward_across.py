@@ -6,11 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from normops.kernels.numba.job import RECENT_ROWS, Variant
-from normops.kernels.numba.simd.rows import load, per_row, prefetch, store
+from normops.kernels.numba.simd.rows import load, prefetch, store
 from normops.kernels.numba.simd.storage import row_makers
 from normops.kernels.numba.simd.vectors import Vector, choose, fma, lane_sums, muladd
 from normops.kernels.numba.source import column_sums
-from normops.kernels.numba.source.backward import defer_underflowing, projected, take_means
+from normops.kernels.numba.source.backward import (
+    defer_underflowing,
+    leave_out,
+    projected,
+    take_means,
+)
 from normops.kernels.numba.source.loops import for_tiles_across, sum_across
 from normops.kernels.numba.source.operands import (
     NO_OFFSET,
@@ -23,8 +28,8 @@ from normops.kernels.numba.source.operands import (
     row_of,
 )
 from normops.kernels.numba.source.statistics import (
-    Statistics,
     measure_across,
+    new_statistics,
     read_across,
     standardise,
     standardisers,
@@ -38,7 +43,7 @@ def exports(variant: Variant) -> list[Callable[..., None]]:
 
     def work(address: int, first: int, last: int, slot: int) -> None:
         job, x = job_at(address), stream_at(0)
-        stats = Statistics(per_row(x), per_row(x), per_row(x), per_row(x), per_row(x), per_row(x))
+        stats = new_statistics(x)
         gamma = parameter(parameters_at(0), job.gamma, job.offset if has_offset else NO_OFFSET)
         recent = column_sums.start(job, x, slot)
         for_tiles_across(_tile, job, first, last, (data_at(0), x, stats, gamma, recent, slot))
@@ -54,7 +59,8 @@ def exports(variant: Variant) -> list[Callable[..., None]]:
 @inline
 def _tile(job: Job, index: int, first: int, count: int, fresh: int, state: Any) -> None:
     data, stream, stats, gamma, recent, slot = state
-    measure_across(job, job.x, stream, first, count, slot, stats)
+    vanishing = measure_across(job, job.x, stream, first, count, slot, stats)
+    leave_out(job, stats, vanishing)
     x, dy = columns(job, job.x, stream, first), columns(job, job.dy, data, first)
     by = standardisers(stats, stream)
     sums = recent, fresh, job.sums_width, job.centred != 0
@@ -63,8 +69,8 @@ def _tile(job: Job, index: int, first: int, count: int, fresh: int, state: Any) 
     )
     if job.compensated and (index + 1) % RECENT_ROWS == 0:
         column_sums.flush(job, recent)
-    write_across(stats.sums, stream, g_sum)
-    write_across(stats.squares, stream, product_sum)
+    write_across(stats.g_mean, stream, g_sum)
+    write_across(stats.slope, stream, product_sum)
     small = take_means(job, count, data, stats)
     if small:
         defer_underflowing(
@@ -72,12 +78,15 @@ def _tile(job: Job, index: int, first: int, count: int, fresh: int, state: Any) 
         )
 
     dx, dresidual = columns(job, job.dx, stream, first), columns(job, job.dresidual, stream, first)
-    g_mean, slope = read_across(stats.sums, stream), 0.0 - read_across(stats.squares, stream)
+    g_mean, slope = read_across(stats.g_mean, stream), 0.0 - read_across(stats.slope, stream)
     rstd, fused = read_across(stats.gain, stream) * by[0], job.fused != 0
     for i in range(job.width):
         prefetch(row_of(dx, i), job.lead)
-        g = load(row_of(dy, i), 0, count) * parameter_value(gamma, i)
-        inner = projected(g, standardise(load(row_of(x, i), 0, count), by), g_mean, slope)
+        xhat, upstream = (
+            standardise(load(row_of(x, i), 0, count), by),
+            load(row_of(dy, i), 0, count),
+        )
+        inner = projected(upstream, parameter_value(gamma, i), xhat, g_mean, slope)
         if fused:
             prefetch(row_of(dresidual, i), job.lookahead)
             value = fma(inner, rstd, load(row_of(dresidual, i), 0, count))

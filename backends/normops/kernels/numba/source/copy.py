@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from normops.kernels.numba.job import Variant
-from normops.kernels.numba.simd.rows import Row, load, prefetch, store
+from normops.kernels.numba.simd.rows import Row, itemsize, load, prefetch, store
 from normops.kernels.numba.simd.storage import row_makers
 from normops.kernels.numba.source.loops import for_tiles, sweep
 from normops.kernels.numba.source.operands import Job, Rows, ahead, job_at, result_rows, row_of
@@ -30,7 +30,7 @@ def _panel(job: Job, first: int, count: int, like: Row) -> Rows:
 @inline
 def _tile(job: Job, first: int, count: int, x: Rows, done: int, like: Row) -> None:
     target, state = result_rows(job.y, like, first), (row_of(x, done), job.lookahead)
-    sweep(_move, _as_it_is, job, target, 1, count * job.width, state)
+    sweep(_move, _as_it_is, job, target, 1, count * job.width, state, itemsize(like))
 
 
 @inline

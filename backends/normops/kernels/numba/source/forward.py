@@ -10,8 +10,8 @@ from normops.kernels.numba.simd.rows import (
     Row,
     address_of,
     at,
+    itemsize,
     load,
-    per_row,
     prefetch,
     store,
     ties_to_even,
@@ -37,7 +37,13 @@ from normops.kernels.numba.source.operands import (
     scratch_of,
     skip,
 )
-from normops.kernels.numba.source.statistics import Statistics, measure, standardise, standardiser
+from normops.kernels.numba.source.statistics import (
+    Statistics,
+    measure,
+    new_statistics,
+    standardise,
+    standardiser,
+)
 from normops.runtime.compiled.primitives import inline
 
 
@@ -59,7 +65,7 @@ def exports(variant: Variant) -> list[Callable[..., None]]:
     @inline
     def run(process: Callable[..., None], job: Job, first: int, last: int, slot: int) -> None:
         x = data_at(0)
-        stats = Statistics(per_row(x), per_row(x), per_row(x), per_row(x), per_row(x), per_row(x))
+        stats = new_statistics(x)
         gamma = parameter(parameters_at(0), job.gamma, job.offset if has_offset else NO_OFFSET)
         beta = parameter(parameters_at(0), job.beta, NO_OFFSET)
         for_tiles(
@@ -121,7 +127,9 @@ def _measure_sum(job: Job, first: int, count: int, x: Rows, residual: Rows, shar
         kept = at(shared.stream, scratch_of(job, shared.slot) + job.sum.staging)
         source = Rows(kept, total.stride) if streaming else total
         exact = Rows(ties_to_even(total.start), total.stride)
-        sweep(_add, _terms, job, exact, count, width, (x, residual, source, streaming))
+        sweep(
+            _add, _terms, job, exact, count, width, (x, residual, source, streaming), itemsize(kept)
+        )
     measure(job, source, count, shared.stats)
     return source
 
@@ -134,9 +142,13 @@ def _write(
     y, width, beta = result_rows(job.y, shared.data, first), job.width, shared.beta
     rows = source, shared.stats, shared.gamma, x, residual, job.lookahead, job.fused != 0
     if beta.mask:  # Each branch becomes a loop of its own.
-        sweep(_normalise, _inputs, job, y, count, width, (rows, (beta.row, True)))
+        sweep(
+            _normalise, _inputs, job, y, count, width, (rows, (beta.row, True)), itemsize(y.start)
+        )
     else:
-        sweep(_normalise, _inputs, job, y, count, width, (rows, (beta.row, False)))
+        sweep(
+            _normalise, _inputs, job, y, count, width, (rows, (beta.row, False)), itemsize(y.start)
+        )
 
 
 @inline

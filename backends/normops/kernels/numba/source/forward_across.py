@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from normops.kernels.numba.job import Variant
-from normops.kernels.numba.simd.rows import load, per_row, prefetch, store, ties_to_even
+from normops.kernels.numba.simd.rows import load, prefetch, store, ties_to_even
 from normops.kernels.numba.simd.storage import row_makers
 from normops.kernels.numba.simd.vectors import fma
 from normops.kernels.numba.source.loops import for_tiles_across
@@ -23,8 +23,9 @@ from normops.kernels.numba.source.operands import (
     row_of,
 )
 from normops.kernels.numba.source.statistics import (
-    Statistics,
+    defer,
     measure_across,
+    new_statistics,
     standardise,
     standardisers,
 )
@@ -36,7 +37,7 @@ def exports(variant: Variant) -> list[Callable[..., None]]:
 
     def work(address: int, first: int, last: int, slot: int) -> None:
         job, x = job_at(address), data_at(0)
-        stats = Statistics(per_row(x), per_row(x), per_row(x), per_row(x), per_row(x), per_row(x))
+        stats = new_statistics(x)
         gamma = parameter(parameters_at(0), job.gamma, job.offset if has_offset else NO_OFFSET)
         beta = parameter(parameters_at(0), job.beta, NO_OFFSET)
         for_tiles_across(_tile, job, first, last, (x, stream_at(0), stats, gamma, beta, slot))
@@ -57,7 +58,7 @@ def _tile(job: Job, index: int, first: int, count: int, fresh: int, state: Any) 
             value = load(row_of(x, i), 0, count) + load(row_of(residual, i), 0, count)
             store(row_of(total, i), 0, count, value, False)
     normalised = job.sum if job.fused else job.x
-    measure_across(job, normalised, stream, first, count, slot, stats)
+    defer(job, stats.gain, measure_across(job, normalised, stream, first, count, slot, stats))
     source, y = columns(job, normalised, stream, first), columns(job, job.y, data, first)
     by = standardisers(stats, stream)
     for i in range(job.width):

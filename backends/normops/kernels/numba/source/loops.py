@@ -15,7 +15,7 @@ from normops.kernels.numba.simd.rows import (
     prefetch_line,
     zeros,
 )
-from normops.kernels.numba.simd.vectors import Vector, lane_sums, larger, largest
+from normops.kernels.numba.simd.vectors import Vector, half_sums, joined, lane_sums, larger, largest
 from normops.kernels.numba.source.operands import Job, Rows, ahead, row_of
 from normops.runtime.compiled.memory import finish_streaming
 from normops.runtime.compiled.primitives import inline
@@ -78,17 +78,16 @@ def sweep(
     count: int,
     width: int,
     context: Any,
+    alignment: int,
 ) -> None:
     """Call `step(row, i, count, streaming, state_of(r, context))` for each vector of `out`.
+
+    Results bypass the cache only if they start at a multiple of `alignment` bytes.
 
     A plain store that misses the cache holds up all later ones, so its line is fetched early.
     """
     lead = job.lead
-    if (
-        not is_short(out.start)
-        and job.streaming
-        and address_of(out.start) % itemsize(out.start) == 0
-    ):
+    if not is_short(out.start) and job.streaming and address_of(out.start) % alignment == 0:
         for r in range(count):
             _stream_row(step, row_of(out, r), width, lead, state_of(r, context))
     else:
@@ -149,8 +148,17 @@ def sum_row(
     accumulate: Callable[..., tuple[Vector, Vector]], like: Row, width: int, depth: int, state: Any
 ) -> Any:
     """Two sums over a row, from `accumulate(i, count, first_sum, second_sum, state)`."""
-    a, b = _sum_lanes(accumulate, like, width, depth, state)
+    a, b = _sum_lanes(accumulate, like, zeros(like), width, depth, state)
     return lane_sums(a, b)
+
+
+@inline
+def sum_row_twice(
+    accumulate: Callable[..., tuple[Vector, Vector]], like: Row, width: int, depth: int, state: Any
+) -> Any:
+    """Four sums over a row. Each of the two vectors that `accumulate` adds to is `joined`."""
+    a, b = _sum_lanes(accumulate, like, joined(zeros(like), zeros(like)), width, depth, state)
+    return half_sums(a, b)
 
 
 @inline
@@ -159,12 +167,12 @@ def sum_across(accumulate: Callable[..., Any], job: Job, like: Row, state: Any) 
 
     That adds the element `place // lanes` of every row.
     """
-    return _sum_lanes(accumulate, like, job.width * lanes(like), job.depth, state)
+    return _sum_lanes(accumulate, like, zeros(like), job.width * lanes(like), job.depth, state)
 
 
 @inline
 def _sum_lanes(
-    accumulate: Callable[..., tuple[Vector, Vector]], like: Row, width: int, depth: int, state: Any
+    accumulate: Callable[..., Any], like: Row, zero: Vector, width: int, depth: int, state: Any
 ) -> Any:
     """Two sums in each lane, over the vectors that `width` elements fill.
 
@@ -172,7 +180,7 @@ def _sum_lanes(
     error does not grow with the width.
     """
     full = lanes(like)
-    a = b = zeros(like)
+    a = b = zero
     whole = 0 if is_short(like) else width & -full
     if is_short(like) or whole < width:
         a, b = accumulate(whole, width - whole, a, b, state)
@@ -180,10 +188,10 @@ def _sum_lanes(
     while i < min(whole, depth * full):
         a, b = accumulate(i, full, a, b, state)
         i += full
-    a_excess = b_excess = zeros(like)
+    a_excess = b_excess = zero
     while i < whole:
         stop = min(whole, i + depth * full)
-        a_part = b_part = zeros(like)
+        a_part = b_part = zero
         while i < stop:
             a_part, b_part = accumulate(i, full, a_part, b_part, state)
             i += full

@@ -16,6 +16,7 @@ from normops.kernels.numba.simd.rows import (
     is_double,
     lanes,
     load,
+    per_row,
     prefetch,
     scratch_at,
     store,
@@ -48,6 +49,16 @@ class Statistics(NamedTuple):
     squares: Row
     gain: Row
     bias: Row
+    g_mean: Row
+    slope: Row
+    """In a backward: the means of g and of g * xhat."""
+
+
+@inline
+def new_statistics(like: Row) -> Statistics:
+    scale, shift, sums, squares = per_row(like), per_row(like), per_row(like), per_row(like)
+    gain, bias, g_mean, slope = per_row(like), per_row(like), per_row(like), per_row(like)
+    return Statistics(scale, shift, sums, squares, gain, bias, g_mean, slope)
 
 
 @inline
@@ -98,20 +109,29 @@ def tiny(like: Row) -> float:
 @inline
 def measure(job: Job, x: Rows, count: int, stats: Statistics) -> None:
     """Fill `stats` for `count` rows. A row beyond the range of the arithmetic is deferred."""
-    _reset(stats)
     for r in range(count):
         row = row_of(x, r)
         stats.sums[r], stats.squares[r] = sum_row(_moments, row, job.width, job.depth, row)
+    _, vanishing = settle(job, x, count, stats)
+    defer(job, stats.gain, vanishing)
+
+
+@inline
+def settle(job: Job, x: Rows, count: int, stats: Statistics) -> tuple[int, int]:
+    """Fill `stats` from the plain sums of x and its square.
+
+    Returns the rows that got a scale or a shift, and those whose xhat is too small to compute.
+    """
+    _reset(stats)
     pending, in_range = _unsettled(job, count, stats)
-    if pending:
-        _repair(job, x, pending, in_range, stats)
+    return pending, _repair(job, x, pending, in_range, stats) if pending else 0
 
 
 @inline
 def measure_across(
     job: Job, array: Any, like: Row, first: int, count: int, slot: int, stats: Statistics
-) -> None:
-    """`measure` for rows that lie side by side.
+) -> int:
+    """`measure` for rows that lie side by side. Returns the rows whose xhat is too small.
 
     Rows that are off centre get a shift in their lanes. A tile with a harder row is gathered.
     """
@@ -126,8 +146,9 @@ def measure_across(
         if not pending & in_range or attempt == 1:
             break
         write(stats.shift, choose(pending & in_range, average(job, stats.sums), 0.0))
-    if pending:
-        _repair(job, dense_rows(job, array, like, first, count, slot), pending, in_range, stats)
+    if not pending:
+        return 0
+    return _repair(job, dense_rows(job, array, like, first, count, slot), pending, in_range, stats)
 
 
 @inline
@@ -196,9 +217,12 @@ def _finish(job: Job, stats: Statistics) -> tuple[int, int]:
 
 
 @routine
-def _repair(job: Job, x: Rows, pending: int, in_range: int, stats: Statistics) -> None:
-    """Measure the `pending` rows again, until each is centred and in range."""
-    scaled = deferred = 0
+def _repair(job: Job, x: Rows, pending: int, in_range: int, stats: Statistics) -> int:
+    """Measure the `pending` rows again, until each is centred and in range.
+
+    Returns those that eps dwarfs, whatever their scale.
+    """
+    scaled = vanishing = 0
     for attempt in range(_ATTEMPTS):
         rows = pending
         while rows:
@@ -213,7 +237,7 @@ def _repair(job: Job, x: Rows, pending: int, in_range: int, stats: Statistics) -
                 again = stats.shift[r] != previous  # If not, u is a few units in the last place.
             elif scaled & bit:
                 again = False
-                deferred |= bit
+                vanishing |= bit
             else:
                 again = _rescale(job, row, stats, r)
                 scaled |= bit
@@ -228,7 +252,8 @@ def _repair(job: Job, x: Rows, pending: int, in_range: int, stats: Statistics) -
         pending &= ~(centred & in_range)
         if not pending:
             break
-    defer(job, stats, deferred | pending)
+    defer(job, stats.gain, pending)
+    return vanishing
 
 
 @inline
@@ -254,9 +279,8 @@ def _rescale(job: Job, row: Row, stats: Statistics, r: int) -> bool:
 
 
 @inline
-def defer(job: Job, stats: Statistics, rows: int) -> None:
-    """Make these rows NaN, and ask the caller to compute them with a wider range."""
+def defer(job: Job, factor: Row, rows: int) -> None:
+    """Make a factor of these rows NaN, and ask the caller to compute them with a wider range."""
     if rows:
         job.deferred = 1
-        gain = choose(rows, math.nan, read(stats.gain))
-        write(stats.gain, gain)
+        write(factor, choose(rows, math.nan, read(factor)))
