@@ -44,8 +44,9 @@ class Run:
     model: ModelRecord | None = None
 
 
-def load(path: Path) -> Run:
+def load(path: Path | str) -> Run:
     """The run in a folder, given by the folder or by its results.csv."""
+    path = Path(path)
     if not path.exists():
         raise UsageError(f"there is no folder {path}")
     folder, results = (path.parent, path) if path.is_file() else (path, path / RESULTS)

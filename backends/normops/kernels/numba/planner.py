@@ -109,7 +109,7 @@ def schedule(problem: Problem, variant: Variant) -> Schedule:
         "release": most_threads > 1,
     }
     if op.direction == "backward":
-        stretches = 3 if fields["compensated"] else 1
+        stretches = 2 if fields["compensated"] else 1
         scratch += stretches * (1 + op.centred) * sums_width * variant.bits // 8
         fields["chunk"] = 0  # The same rows on each thread every time give the same sums.
     fields["scratch_stride"] = _whole(scratch, 2 * LINE)

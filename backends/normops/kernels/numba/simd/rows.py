@@ -21,6 +21,7 @@ from normops.runtime.compiled.primitives import (
     I64,
     POINTER,
     Value,
+    broadcast,
     call,
     constant,
     fetch,
@@ -202,6 +203,14 @@ def _write(builder: Any, row: Value, index: Value, value: Value) -> None:
     element = STORED[row.type.storage.dtype]
     assert row.type.storage.private
     builder.store(resize(builder, value.ir, element), _element(builder, row, index.ir, element))
+
+
+@primitive(lambda values, index, like: VectorType(like.storage.form))
+def spread(builder: Any, values: Value, index: Value, like: Value) -> Any:
+    """One element of working memory in every lane of a vector of `like`."""
+    vector = like.type.storage.form.ir
+    element = builder.load(_element(builder, values, index.ir, vector.element))
+    return broadcast(builder, element, vector.count)
 
 
 def _prefetch(builder: Any, row: Value, index: Value, size: int) -> None:

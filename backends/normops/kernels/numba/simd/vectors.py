@@ -113,6 +113,11 @@ _comparison(operator.le, "<=")  # A comparison gives an integer with one bit for
 _comparison(operator.eq, "==")
 
 
+@primitive(_vector_among, implements=operator.neg, on=[(VectorType,)])
+def _negate(builder: Any, a: Value) -> Any:
+    return builder.fneg(a.ir)
+
+
 def _intrinsic(builder: Any, name: str, *values: Value) -> Any:
     operands = _operands(builder, *values)
     return call(builder, f"llvm.{name}.{suffix(operands[0].type)}", operands[0].type, *operands)

@@ -19,6 +19,7 @@ from normops.kernels.numba.simd.rows import (
     load,
     prefetch,
     scratch_at,
+    spread,
     store,
 )
 from normops.kernels.numba.simd.storage import row_makers
@@ -189,23 +190,37 @@ def _write(job: Job, first: int, count: int, panel: Any, done: int, shared: Shar
     """dx, and the sums over rows. Those are flushed after every RECENT_ROWS rows of a share."""
     dx, start = result_rows(job.dx, shared.stream, first), 0
     rows = skip(panel[0], done), skip(panel[1], done), skip(panel[2], done)
-    how = job.fused != 0, job.centred != 0, job.lookahead, shared.recent, job.sums_width
     while start < count:
         room = RECENT_ROWS - ((first + start - shared.first_row) & (RECENT_ROWS - 1))
-        size, context = min(room, count - start), (rows, start, shared.stats, shared.gamma, how)
-        sweep(_differentiate, _inputs, job, skip(dx, start), size, job.width, context, LINE)
+        size, out = min(room, count - start), skip(dx, start)
+        if job.fused:  # Each branch becomes a loop of its own, which is a tenth faster.
+            _write_rows(job, out, size, rows, start, shared, True, job.centred != 0)
+        elif job.centred:
+            _write_rows(job, out, size, rows, start, shared, False, True)
+        else:
+            _write_rows(job, out, size, rows, start, shared, False, False)
         if size == room and job.compensated:
             column_sums.flush(job, shared.recent)
         start += size
 
 
 @inline
+def _write_rows(
+    job: Job, dx: Rows, count: int, rows: Any, start: int, shared: Shared, fused: bool, centred: bool
+) -> None:
+    how = fused, centred, job.lookahead, shared.recent, job.sums_width
+    context = rows, start, shared.stats, shared.gamma, how
+    sweep(_differentiate, _inputs, job, dx, count, job.width, context, LINE)
+
+
+@inline
 def _inputs(index: int, context: Any) -> Any:
     (x, dy, dresidual), start, stats, gamma, how = context
     r = start + index
-    factors = stats.g_mean[r], -stats.slope[r], stats.gain[r] * stats.scale[r]
+    by = standardiser(stats, r, x.start)
+    factors = spread(stats.g_mean, r, x.start), -spread(stats.slope, r, x.start), by[0] * by[2]
     rows = row_of(x, r), row_of(dy, r), row_of(dresidual, r)
-    return rows, standardiser(stats, r), gamma, factors, how
+    return rows, by, gamma, factors, how
 
 
 @inline

@@ -1,8 +1,7 @@
 """dgamma and dbeta: sums over any number of rows, with the same bits on every run.
 
-Each share of the rows has three stretches of scratch: plain sums over its most recent
-rows, the total of those sums, and that total's rounding error. Each stretch holds dgamma
-and then dbeta.
+Each share of the rows has two stretches of scratch: plain sums over its most recent rows, and
+the total of those sums. Each stretch holds dgamma and then dbeta.
 """
 
 from __future__ import annotations
@@ -31,21 +30,20 @@ def _stretch(job: Job) -> int:
 def start(job: Job, like: Row, share: int) -> Row:
     """The share's sums, set to zero."""
     sums, full = _scratch(job, like, share), lanes(like)
-    for i in range(0, _stretch(job) * (3 if job.compensated else 1), full):
+    for i in range(0, _stretch(job) * (2 if job.compensated else 1), full):
         store(sums, i, full, zeros(sums), False)
     return sums
 
 
 @routine
 def flush(job: Job, sums: Row) -> None:
-    """Move the recent sums into the total."""
+    """Move the recent sums into the total. What that rounds away starts the next recent sums."""
     stretch, full = _stretch(job), lanes(sums)
     for i in range(0, stretch, full):
-        total, excess = load(sums, stretch + i, full), load(sums, 2 * stretch + i, full)
-        total, excess = add_compensated(total, excess, load(sums, i, full))
-        store(sums, i, full, zeros(sums), False)
+        recent, before = load(sums, i, full), load(sums, stretch + i, full)
+        total = before + recent
+        store(sums, i, full, recent - (total - before), False)
         store(sums, stretch + i, full, total, False)
-        store(sums, 2 * stretch + i, full, excess, False)
 
 
 @inline

@@ -161,7 +161,7 @@ def _terms(r: int, context: Any) -> Any:
 def _inputs(r: int, context: Any) -> Any:
     (source, stats, gamma, x, residual, lookahead, fused), beta = context
     upcoming = ahead(row_of(x, r), lookahead), ahead(row_of(residual, r), lookahead), fused
-    return row_of(source, r), standardiser(stats, r), gamma, beta, upcoming
+    return row_of(source, r), standardiser(stats, r, source.start), gamma, beta, upcoming
 
 
 @inline

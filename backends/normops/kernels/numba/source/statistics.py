@@ -19,6 +19,7 @@ from normops.kernels.numba.simd.rows import (
     per_row,
     prefetch,
     scratch_at,
+    spread,
     store,
     zeros,
 )
@@ -73,8 +74,10 @@ def write(values: Row, vector: Vector) -> None:
 
 
 @inline
-def standardiser(stats: Statistics, r: int) -> tuple[float, float, float, float]:
-    return stats.scale[r], -stats.shift[r], stats.gain[r], stats.bias[r]
+def standardiser(stats: Statistics, r: int, like: Row) -> tuple[Vector, Vector, Vector, Vector]:
+    """What `standardise` needs for row `r`."""
+    scale, shift = spread(stats.scale, r, like), spread(stats.shift, r, like)
+    return scale, -shift, spread(stats.gain, r, like), spread(stats.bias, r, like)
 
 
 @inline
@@ -92,7 +95,7 @@ def write_across(values: Row, like: Row, vector: Vector) -> None:
 def standardisers(stats: Statistics, like: Row) -> tuple[Vector, Vector, Vector, Vector]:
     """`standardiser` for all rows of the tile, one in each lane."""
     scale, shift = read_across(stats.scale, like), read_across(stats.shift, like)
-    return scale, 0.0 - shift, read_across(stats.gain, like), read_across(stats.bias, like)
+    return scale, -shift, read_across(stats.gain, like), read_across(stats.bias, like)
 
 
 @inline
