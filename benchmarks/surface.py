@@ -1,7 +1,8 @@
 """Times the Numba kernels against the fastest right peer, on shapes drawn from a seed.
 
 Every operation, direction, dtype and thread count gets cases from some of the regions
-below, and float32 LayerNorm forward gets all of them. Other options go to `normbench run`.
+below, and float32 LayerNorm forward gets all of them. `--torch` times LayerNorm against eager
+PyTorch instead, at the sizes that models have. Other options go to `normbench run`.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from normbench.report.document import Table, Text
 from normbench.report.terminal import show
 from normbench.workers.buffers import Buffers
 from normops.arrays import DTYPES, frameworks
-from normops.operations import OPS
+from normops.operations import DIRECTIONS, OPS
 
 KB, MB = 1e3, 1e6
 USUAL = 256, 8192
@@ -44,6 +45,10 @@ REGIONS = {  # The range of x's size in bytes, that of its width, and other axes
     "outliers": ((256 * KB, 32 * MB), USUAL, {"inputs": "outliers"}),
     "padded": ((2 * MB, 32 * MB), (256, 2048), {"inputs": "padded"}),
 }
+MODEL_REGIONS = {
+    **{name: REGIONS[name] for name in ("small", "medium", "large")},
+    "many rows": ((1 * MB, 32 * MB), (64, 192), {}),
+}
 HEADLINE = "layer_norm", "forward", "float32"
 
 
@@ -51,7 +56,7 @@ def draw(rng, region, op, direction, dtype, threads):
     def between(low, high):
         return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
-    sizes, widths, axes = REGIONS[region]
+    sizes, widths, axes = (REGIONS | MODEL_REGIONS)[region]
     width = between(*widths)
     if region == "prime":
         width = next(n for n in itertools.count(width) if all(n % d for d in range(2, n)))
@@ -63,33 +68,40 @@ def draw(rng, region, op, direction, dtype, threads):
     return "\n".join(["[[sweep]]", *lines, f'shapes = {{ "{region}" = [1, {rows}, {width}] }}'])
 
 
-def config_text(seed, each):
-    rng, peers = random.Random(seed), config.load("peers")
-    kernels = [(*op, dtype, threads) for op in OPS for dtype in DTYPES for threads in (1, 2)]
+def against_peers(rng, each):
+    """The backends and baseline of a config, and its cases."""
+    peers = config.load("peers")
+    ops = [op for op in OPS if op[0].removeprefix("add_") in ("layer_norm", "rms_norm")]
+    kernels = [(*op, dtype, threads) for op in ops for dtype in DTYPES for threads in (1, 2)]
     rng.shuffle(kernels)
     regions = itertools.cycle(REGIONS)
-    blocks = [
+    return {"backends": peers.backends, "baseline": peers.baseline}, [
         draw(rng, region, *kernel)
         for kernel in kernels
         for region in (REGIONS if kernel[:3] == HEADLINE else itertools.islice(regions, each))
     ]
-    top = {
-        "backends": peers.backends,
-        "baseline": peers.baseline,
-        "devices": "cpu",
-        "seed": seed,
-        "budget": 0.8,
-    }
+
+
+def against_torch(rng, each):
+    dtypes = "float32", "float16", "bfloat16"
+    cases = itertools.product(MODEL_REGIONS, DIRECTIONS, dtypes, (1, 2), range(each))
+    blocks = [draw(rng, region, "layer_norm", *kernel) for region, *kernel, _ in cases]
+    return {"backends": ["numba", "torch"], "baseline": "torch"}, blocks
+
+
+def config_text(choose, seed, each):
+    top, blocks = choose(random.Random(seed), each)
+    top |= {"devices": "cpu", "seed": seed, "budget": 0.8}
     return "\n".join([*(f"{key} = {json.dumps(value)}" for key, value in top.items()), *blocks])
 
 
 def summarise(rows):
     ours = [row for row in rows if row.backend == "numba" and row.speedup]
     rival = {row.case: row for row in rows if row.backend == row.baseline}
-    groups = {
-        "all": ours,
-        "float32 LayerNorm forward": [r for r in ours if (r.op, r.direction, r.dtype) == HEADLINE],
-    }
+    plain = [row for row in ours if row.op == "layer_norm"]
+    groups = {"all": ours} | dict(
+        sorted(grouped(plain, lambda row: f"LayerNorm {row.direction} {row.dtype}").items())
+    )
     for column in ("direction", "op", "dtype", "threads", "name"):
         for value, group in sorted(grouped(ours, lambda r, c=column: getattr(r, c)).items()):
             groups[f"{value} {column}" if column == "threads" else value] = group
@@ -105,14 +117,14 @@ def summarise(rows):
     show([found])
     misses = Table("", ["case", "shape", "gain", "copy", "in cache"], [], range(2, 5))
     for row in sorted(ours, key=lambda row: (row.name, row.speedup)):
-        behind = row.speedup < 1.2 and rival[row.case].copy_share < 0.8
-        goal = 0.9 if row.direction == "forward" else 0.8
+        behind = row.speedup < 1.3 and rival[row.case].copy_share < 0.75
+        goal = 0.85 if row.direction == "forward" else 0.75
         if behind or (is_large(row) and row.copy_share < goal):
             way, dtype = row.direction[0], row.dtype.replace("loat", "")
             case = f"{row.name}: {row.op} {way} {dtype} {row.threads}t"
             figures = f"{row.speedup:.2f}x", f"{row.copy_share:.0%}", share_in_cache(row)
             misses.rows.append([case, row.shape.removeprefix("1x"), *figures])
-    show([Text("Under 1.2x, or from 8 MB under the goal for the copy limit", "strong"), misses])
+    show([Text("Under 1.3x, or from 8 MB under the goal for the copy limit", "strong"), misses])
 
 
 def share_in_cache(row):
@@ -139,13 +151,15 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--each", type=int, default=2, help="regions for each kernel")
     parser.add_argument("--out", type=Path, default=time.strftime("results/surface-%Y%m%d-%H%M%S"))
+    parser.add_argument("--torch", action="store_true", help="LayerNorm against PyTorch alone")
     parser.add_argument("--show", action="store_true", help="only sum up the run in --out")
     options, others = parser.parse_known_args()
     status = 0
     if not options.show:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "surface.toml")
-            path.write_text(config_text(options.seed, options.each))
+            choose = against_torch if options.torch else against_peers
+            path.write_text(config_text(choose, options.seed, options.each))
             command = ["normbench", "run", f"--config={path}", f"--out={options.out}", *others]
             status = subprocess.run([sys.executable, "-m", *command]).returncode
     if status > 1:

@@ -130,20 +130,23 @@ def _along_rows(
     read = sum(problem.width * own.itemsize for n, own in problem.layouts.items() if n in found)
     tile = _clamp(TILE_BYTES // read, 1, tile_rows(variant.lanes, variant.short, False))
     panel = _panel_rows(row_bytes, itemsize, stride == itemsize) if gathered else rows
-    whole_lines = row_bytes % VECTOR_BYTES == 0 or row_bytes >= 16 * LINE
-    if (
-        variant.direction == "backward"
-    ):  # Its sums over rows cannot start in the middle of a vector.
+    backward = variant.direction == "backward"
+    if backward:  # Its sums over rows cannot start in the middle of a vector.
         whole_lines = row_bytes % LINE == 0
+    else:
+        whole_lines = row_bytes % VECTOR_BYTES == 0 or row_bytes >= 16 * LINE
     streaming = moved >= STREAMING_BYTES and whole_lines
-    on_all_threads = variant.direction == "backward" or moved >= SHARED_STREAMING_BYTES
+    on_all_threads = backward or moved >= SHARED_STREAMING_BYTES
+    # The sums over wide rows leave no room in the first-level cache for another tile.
+    crowded = backward and tile == 1 and moved < STREAMING_BYTES
+    lead = min(LEAD_BYTES // 8 if backward else LEAD_BYTES, moved // 16)
     return {
         "items": rows,
         "panel": panel,
         "tile": tile,
         "chunk": _chunk(rows, row_bytes, panel if gathered else tile),
-        "lookahead": 0 if gathered else _lookahead(tile, stride, row_bytes) // itemsize,
-        "lead": _whole(min(LEAD_BYTES, moved // 16), row_bytes if streaming else 1) // itemsize,
+        "lookahead": 0 if gathered or crowded else _lookahead(tile, stride, row_bytes) // itemsize,
+        "lead": _whole(lead, row_bytes if streaming else 1) // itemsize,
         "streaming_threads": (MAX_THREADS if on_all_threads else 1) if streaming else 0,
     }
 

@@ -206,7 +206,14 @@ def _write(job: Job, first: int, count: int, panel: Any, done: int, shared: Shar
 
 @inline
 def _write_rows(
-    job: Job, dx: Rows, count: int, rows: Any, start: int, shared: Shared, fused: bool, centred: bool
+    job: Job,
+    dx: Rows,
+    count: int,
+    rows: Any,
+    start: int,
+    shared: Shared,
+    fused: bool,
+    centred: bool,
 ) -> None:
     how = fused, centred, job.lookahead, shared.recent, job.sums_width
     context = rows, start, shared.stats, shared.gamma, how
@@ -227,9 +234,8 @@ def _inputs(index: int, context: Any) -> Any:
 def _differentiate(dx: Row, i: int, count: int, streaming: bool, state: Any) -> None:
     (x, dy_row, dresidual), by, gamma, (g_mean, slope, rstd), how = state
     fused, centred, lookahead, recent, dbeta_start = how
-    if streaming:
-        prefetch(ahead(x, lookahead), i)
-        prefetch(ahead(dy_row, lookahead), i)
+    prefetch(ahead(x, lookahead), i)
+    prefetch(ahead(dy_row, lookahead), i)
     xhat, dy, full = standardise(load(x, i, count), by), load(dy_row, i, count), lanes(x)
     inner = projected(dy, load_parameter(gamma, i, count), xhat, g_mean, slope)
     if fused:
