@@ -11,9 +11,9 @@ from numpy import ndarray
 
 from normops import registry
 from normops.arrays import Array
-from normops.dispatch import DIRECT, plans
+from normops.dispatch import DIRECT, arguments, plans
 from normops.interface import Backend, Wrapper
-from normops.operations import OPS, Op, pack
+from normops.operations import OPS, Op, pack, unpack
 from normops.runtime import import_module
 
 _LAYER_NORM, _RMS_NORM = OPS["layer_norm", "forward"], OPS["rms_norm", "forward"]
@@ -21,6 +21,13 @@ _ADD_LAYER_NORM, _ADD_RMS_NORM = OPS["add_layer_norm", "forward"], OPS["add_rms_
 # By whether there is a dresidual.
 _LAYER_NORM_BACKWARD = OPS["layer_norm", "backward"], OPS["add_layer_norm", "backward"]
 _RMS_NORM_BACKWARD = OPS["rms_norm", "backward"], OPS["add_rms_norm", "backward"]
+_GATED, _GATED_BACKWARD = (OPS["gated_rms_norm", way] for way in ("forward", "backward"))
+_MODULATED, _MODULATED_BACKWARD = (
+    OPS["modulated_layer_norm", way] for way in ("forward", "backward")
+)
+# By whether there is a residual.
+_DYNAMIC = OPS["quantized_rms_norm", "forward"], OPS["add_quantized_rms_norm", "forward"]
+_STATIC = tuple(op.given(static=True) for op in _DYNAMIC)
 
 
 def layer_norm(
@@ -108,6 +115,78 @@ def add_rms_norm(
     return _runner(x)(_ADD_RMS_NORM, operands, eps, (ndims, axis, offset), out, backend, DIRECT)
 
 
+def gated_rms_norm(
+    x: Any,
+    gate: Any,
+    gamma: Any = None,
+    eps: float = 1e-8,
+    *,
+    gate_first: bool = False,
+    offset: float = 0.0,
+    out: Any = None,
+    backend: str | Backend | None = None,
+) -> Any:
+    """Return `rms_norm(x) * silu(gate)`, or with `gate_first`, `rms_norm(x * silu(gate))`.
+
+    `gate` has the shape and dtype of `x`. Only the result is rounded to that dtype.
+    """
+    operands = {"x": x, "gate": gate, "gamma": gamma}
+    return _runner(x)(_GATED, operands, eps, (gate_first, offset), out, backend, DIRECT)
+
+
+def modulated_layer_norm(
+    x: Any,
+    scale: Any,
+    shift: Any,
+    gamma: Any = None,
+    beta: Any = None,
+    eps: float = 1e-8,
+    *,
+    offset: float = 0.0,
+    out: Any = None,
+    backend: str | Backend | None = None,
+) -> Any:
+    """Return `layer_norm(x) * (1 + scale) + shift`.
+
+    `scale` and `shift` have x's shape, in which any axis but the last may be 1, as in
+    `(batch, 1, width)`. Like gamma and beta, they may have any dtype.
+    """
+    operands = {"x": x, "scale": scale, "shift": shift, "gamma": gamma, "beta": beta}
+    return _runner(x)(_MODULATED, operands, eps, (offset,), out, backend, DIRECT)
+
+
+def quantized_rms_norm(
+    x: Any,
+    gamma: Any = None,
+    eps: float = 1e-8,
+    *,
+    to: str = "float8_e4m3fn",
+    scale: Any = None,
+    residual: Any = None,
+    offset: float = 0.0,
+    out: Any = None,
+    backend: str | Backend | None = None,
+) -> Any:
+    """Return `(q, scale)`, with `q * scale` as near to `y = rms_norm(x)` as q's type allows.
+
+    Args:
+        to: The type of q: "float8_e4m3fn" or "int8". Values beyond its range saturate.
+        scale: One number, or one for each row. It is returned in float32. By default each row gets
+            its largest `|y|` over the type's largest number, with shape `(..., 1)`.
+        residual: It is added to x first, as in `add_rms_norm`, and the sum is a third result.
+        out: It takes q.
+    """
+    operands = {"x": x, "residual": residual, "gamma": gamma}
+    run, fused = _runner(x), residual is not None
+    if scale is None:
+        return run(_DYNAMIC[fused], operands, eps, (to, offset), out, backend, DIRECT)
+    if hasattr(x, "new_full") and isinstance(scale, float | int):  # torch can trace this.
+        scale = x.new_full((), arguments.check_scale(scale), dtype=modules["torch"].float32)
+    operands["scale"] = scale = arguments.static_scale(scale, x)
+    q, *total = unpack(run(_STATIC[fused], operands, eps, (to, offset), out, backend, DIRECT))
+    return q, scale, *total
+
+
 def layer_norm_backward(
     dy: Any,
     x: Any,
@@ -151,6 +230,40 @@ def rms_norm_backward(
     return _runner(x)(op, operands, eps, (ndims, axis, offset), out, backend, DIRECT)
 
 
+def gated_rms_norm_backward(
+    dy: Any,
+    x: Any,
+    gate: Any,
+    gamma: Any = None,
+    eps: float = 1e-8,
+    *,
+    gate_first: bool = False,
+    offset: float = 0.0,
+    out: Any = None,
+    backend: str | Backend | None = None,
+) -> Any:
+    """Return `(dx, dgate, dgamma)` for the gradient `dy` of `gated_rms_norm`'s result."""
+    operands = {"dy": dy, "x": x, "gate": gate, "gamma": gamma}
+    return _runner(x)(_GATED_BACKWARD, operands, eps, (gate_first, offset), out, backend, DIRECT)
+
+
+def modulated_layer_norm_backward(
+    dy: Any,
+    x: Any,
+    scale: Any,
+    gamma: Any = None,
+    beta: Any = None,
+    eps: float = 1e-8,
+    *,
+    offset: float = 0.0,
+    out: Any = None,
+    backend: str | Backend | None = None,
+) -> Any:
+    """Return `(dx, dscale, dshift, dgamma, dbeta)`. dshift has the shape and dtype of `scale`."""
+    operands = {"dy": dy, "x": x, "scale": scale, "gamma": gamma, "beta": beta}
+    return _runner(x)(_MODULATED_BACKWARD, operands, eps, (offset,), out, backend, DIRECT)
+
+
 def _runner(x: Any) -> Callable[..., Any]:
     """`dispatch.run`, or its counterpart for tensors and for code that torch is compiling."""
     if (compiler := modules.get("torch.compiler")) is None:
@@ -181,13 +294,16 @@ def bind(
         return call if op.direction == "forward" else lambda: pack(call()[:count])
     if isinstance(backend, Wrapper):
         return backend.bind(op, operands, eps, out)
-    arguments = [operands.get(name) for name in op.inputs if name != "dresidual"]
+    named = ("residual", "scale") if op.quantized else ("dresidual",)
+    in_order = [operands.get(name) for name in op.inputs if name not in named]
     keywords = {option.name: op.form.get(option.name) for option in op.keywords}
-    keywords |= {"out": out, "dresidual": operands.get("dresidual")}
+    keywords |= {"out": out} | {name: operands.get(name) for name in named}
     if backend.name != registry.DEFAULTS.get(backend.devices[0]):
         keywords["backend"] = backend
     given = {name: value for name, value in keywords.items() if value is not None}
-    return partial(globals()[op.function], *arguments, eps, **given)
+    function = partial(globals()[op.function], *in_order, eps, **given)
+    # The function returns a static scale too, which is no result of the operation.
+    return (lambda: pack(function()[::2])) if "static" in op.form else function
 
 
 def _lacks_parameters(backend: Backend, op: Op) -> bool:

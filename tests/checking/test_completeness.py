@@ -101,7 +101,7 @@ def test_a_direction_that_no_chosen_kind_applies_to_is_incomplete():
     [
         ("--direction=both", 2, "incomplete: no case was checked of backward"),
         ("--direction=all", 0, "Not checked: backward (not declared)"),
-        ("--op=all", 0, "Not checked: rms_norm, add_layer_norm, add_rms_norm"),
+        ("--op=all", 0, "Not checked: rms_norm, add_layer_norm, add_rms_norm,"),
         ("--kind=residual", 0, "No case of residual applies"),
     ],
 )

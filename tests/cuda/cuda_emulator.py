@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from normops.arrays import DTYPES
+from normops.arrays import dtype_named
 from normops.arrays.numpy_arrays import NumpyArrays
 from normops.interface import Backend, Problem
 from normops.kernels.cuda import calls
-from normops.kernels.cuda.job import INPUTS
+from normops.kernels.cuda import job as packing
 from normops.kernels.cuda.planner import Limits
+from normops.operations import OP_NAMES, OPTIONS
 
 KERNELS = Path(calls.__file__).with_name("source")
 SUPPORT = Path(__file__).with_name("emulator")
@@ -74,11 +75,11 @@ class Memory(NumpyArrays):
         self.seen = []
 
     def allocator(self, shape, dtype, device):
-        size = math.prod(shape) * DTYPES[dtype].itemsize
+        size = math.prod(shape) * dtype_named(dtype).itemsize
 
         def allocate():
             buffer = np.full(size + 256, 0xFF, np.uint8)
-            return np.ndarray(shape, DTYPES[dtype], buffer, -buffer.ctypes.data % 256)
+            return np.ndarray(shape, dtype_named(dtype), buffer, -buffer.ctypes.data % 256)
 
         return allocate
 
@@ -95,7 +96,7 @@ class Emulated(Backend):
     """
 
     name = "emulated"
-    options = ("axis", "offset", "residual")
+    ops, options = OP_NAMES, OPTIONS
     writes_out = True
 
     def __init__(self, library, seed=0, limits=SMALL_GPU):
@@ -106,7 +107,7 @@ class Emulated(Backend):
         return calls.plan(Problem(problem.op, self.memory, problem.layouts), self)
 
     def runner(self, schedule, problem):
-        pack, inputs = calls.packer(schedule), len(problem.layouts)
+        pack, inputs = packing.packer(problem.op, problem.layouts), len(problem.layouts)
         allocate = self.memory.allocator((-(-schedule.scratch_bytes // 8),), "float64", "cpu")
 
         def run(addresses, eps):
@@ -118,10 +119,13 @@ class Emulated(Backend):
                 (*np.lib.array_utils.byte_bounds(array), flag)
                 for array, flag in zip((*arrays, scratch), flags, strict=True)
             ]
-            jobs = pack(addresses, scratch.ctypes.data, eps)
+            jobs = [
+                pack(*addresses, scratch.ctypes.data, eps, each.job.pack())
+                for each in schedule.launches
+            ]
             pairs = zip(schedule.launches, jobs, strict=True)
             read = sum(self.launch(launch, job, regions) for launch, job in pairs)
-            names = [name for name in INPUTS[problem.op.direction] if name in problem.layouts]
+            names = [name for name in packing.inputs(problem.op) if name in problem.layouts]
             self.passes = {name: read[i] / arrays[i].nbytes for i, name in enumerate(names)}
             if not all(each.all() for each in written[:-1]):
                 raise KernelFault("part of a result is never written")

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cuda_emulator import Emulated
-from cuda_support import FORMS, assert_tight, label, maker, variants, verdict
+from cuda_support import FORMS, PLAIN, STEPS, assert_tight, label, maker, variants, verdict
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -14,9 +14,12 @@ from normbench.oracle import formulas as oracle
 from normops.arrays import DTYPES
 from normops.operations import DIRECTIONS, OPS, PARAMETERS, find
 
+SLOW = ("combinations", "many-rows", "row-counts")
+"""These turn on the walks, which the plain operations have tried."""
+
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("op", OPS.values(), ids=label)
+@pytest.mark.parametrize("op", PLAIN, ids=label)
 def test_corpus(emulated, op, dtype):
     for kind in (kind for kind in corpus.select(()) if not kind.form):
         for case in corpus.cases(kind, op, dtype, 1e-5, 0, "cpu"):
@@ -30,6 +33,23 @@ def test_corpus_in_a_form(emulated, op, dtype, direction):
     op = find(op, direction)
     for kind in (kind for kind in corpus.select(()) if set(kind.form) <= set(op.form)):
         for case in corpus.cases(kind, op, dtype, 1e-5, 0, "cpu"):
+            assert_tight(emulated, case.steps[0], f"{kind.name}, {case}")
+
+
+@pytest.mark.parametrize(("op", "dtype"), STEPS)
+def test_corpus_with_a_step(emulated, op, dtype):
+    for kind in (kind for kind in corpus.select(()) if not kind.form and kind.name not in SLOW):
+        for case in corpus.cases(kind, find(op), dtype, 1e-5, 0, "cpu"):
+            assert_tight(emulated, case.steps[0], f"{kind.name}, {case}")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize(
+    "op", ["gated_rms_norm", "gated_rms_norm:gate_first=True", "modulated_layer_norm"]
+)
+def test_the_composed_backward(emulated, op, dtype):
+    for kind in corpus.select(("ordinary", "gates", "modulation", "extreme-steps")):
+        for case in corpus.cases(kind, find(op, "backward"), dtype, 1e-5, 0, "cpu"):
             assert_tight(emulated, case.steps[0], f"{kind.name}, {case}")
 
 
@@ -99,7 +119,7 @@ def operands(draw, shape, dtype):
 
 @st.composite
 def calls(draw):
-    op, dtype = draw(st.sampled_from(list(OPS.values()))), draw(st.sampled_from(list(DTYPES)))
+    op, dtype = draw(st.sampled_from(PLAIN)), draw(st.sampled_from(list(DTYPES)))
     width = draw(st.integers(1, 70) | st.integers(1, 300).map(lambda vectors: 8 * vectors))
     shape = (draw(st.integers(1, 3)), draw(st.integers(1, 7)), width)
     found = {}

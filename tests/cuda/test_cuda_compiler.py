@@ -4,19 +4,29 @@ import re
 import struct
 
 import pytest
-from cuda_support import variants
+from cuda_support import H100, problem, variants
 
 from normops import UnavailableError
+from normops.kernels.cuda import planner
 from normops.kernels.cuda.job import Variant
+from normops.operations import OPS
 
 cupy = pytest.importorskip("cupy")
 compiler = pytest.importorskip("normops.kernels.cuda.compiler")
 
-SMALL = Variant("forward", *["bfloat16"] * 3, 1024, 4)
+SMALL = Variant("forward", *["bfloat16"] * 3, 768, 4, early=4)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("variant", variants(), ids=str)
+def targets():
+    """Every variant for the H100. Those that hold a row in registers also for the oldest and the
+    newest GPUs and one between, but for float16, which takes the registers that bfloat16 does."""
+    for variant in variants():
+        yield variant, "sm_90"
+        if variant.vectors and variant.dtype != "float16":
+            yield from ((variant, other) for other in ("sm_75", "sm_80", "sm_100"))
+
+
+@pytest.mark.parametrize(("variant", "architecture"), list(targets()), ids=str)
 def test_every_variant_stays_in_registers(nvrtc_builds, variant, architecture):
     image, log = nvrtc_builds[variant, architecture].result()
     assert variant.entry.encode() in image
@@ -27,7 +37,7 @@ def test_every_variant_stays_in_registers(nvrtc_builds, variant, architecture):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_turing_has_its_own_conversions(dtype):
-    image, _ = compiler.build(Variant("forward", dtype, dtype, dtype, 1024, 4), "sm_75")
+    image, _ = compiler.build(Variant("forward", dtype, dtype, dtype, 768, 4, early=4), "sm_75")
     assert image.startswith(b"\x7fELF")
 
 
@@ -48,6 +58,18 @@ def test_arithmetic_is_as_written_and_loads_are_wide():
     assert not re.search(r"\b(atom|red)\.(global|shared)", ptx)
     assert "ld.global.nc.L1::no_allocate.v4" in ptx
     assert "st.global.v4" in ptx
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("name", ["layer_norm", "add_rms_norm"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_load_precedes_the_first_sum(name, direction, dtype):
+    launch = planner.schedule(
+        problem(OPS[name, direction], (64, 4096), dtype), H100, True
+    ).launches[0]
+    assert launch.variant.early >= launch.variant.vectors
+    before = compiler.build(launch.variant, "compute_90")[0].decode().partition("shfl.sync")[0]
+    assert before.count("ld.global.nc") >= launch.variant.vectors * len(OPS[name, direction].inputs)
 
 
 def test_targets():

@@ -12,12 +12,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from cuda_emulator import Memory
-from cuda_support import label, maker
+from cuda_support import PLAIN, label, maker
 
 import normops
+from normbench.cases.inputs import Inputs, Placed
 from normbench.oracle import grading
+from normbench.workers.buffers import Buffers
 from normops import dispatch, registry
-from normops.arrays import Layout, frameworks
+from normops.arrays import Layout, dtype_named, frameworks
 from normops.kernels.cuda.backend import CupyBackend
 from normops.kernels.cuda.job import JOB_BYTES
 from normops.operations import OPS, unpack
@@ -142,13 +144,23 @@ def machine(emulated, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("op", OPS.values(), ids=label)
+@pytest.mark.parametrize(
+    "op", [*PLAIN, *(op for op in OPS.values() if op.step and op.direction == "forward")], ids=label
+)
 def test_a_call_runs_on_the_arrays_device_and_its_current_stream(machine, op, dtype):
     given = maker(op, dtype).ordinary(2, 5, 64)
     operands = {name: machine.upload(array, 1) for name, array in given.items()}
     results = unpack(getattr(normops, op.function)(**operands, eps=1e-5))
     assert {(type(result), result.data.device_id) for result in results} == {(cupy.ndarray, 1)}
-    assert grading.judge(op, given, 1e-5, [on_host(r) for r in results]).grade == "tight"
+    assert (
+        grading.judge(
+            op,
+            given,
+            1e-5,
+            [on_host(r).view(dtype_named(frameworks.of(r).layout(r).dtype)) for r in results],
+        ).grade
+        == "tight"
+    )
     assert {entry[1:] for entry in machine.log} == {(1, 101)}
     assert machine.current == 0
 
@@ -164,6 +176,17 @@ def test_operands_on_two_devices_are_refused(machine):
     x, gamma = (machine.upload(np.ones(8, np.float32), index) for index in (0, 1))
     with pytest.raises(ValueError, match="gamma must be on x's device, cuda:0, but is on cuda:1"):
         normops.layer_norm(x, gamma)
+
+
+@pytest.mark.parametrize("skew", [0, 1])
+def test_the_harness_aligns_operands_as_fresh_arrays_are(machine, monkeypatch, skew):
+    arrays = frameworks.get("cupy")
+    monkeypatch.setattr(arrays, "from_numpy", lambda array, device: machine.upload(array))
+    x = Placed.of(np.arange(64, dtype=np.float32).reshape(2, 32), skew=skew)
+    inputs = Inputs.of(OPS["rms_norm", "forward"], {"x": x}, 0.0)
+    (given,) = Buffers([inputs], arrays, "cuda", [192]).operands
+    assert given["x"].data.ptr % 256 == 4 * skew
+    assert np.array_equal(on_host(given["x"]), x.array)
 
 
 def test_a_view_has_the_layout_it_was_given(machine):

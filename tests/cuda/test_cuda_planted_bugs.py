@@ -25,7 +25,7 @@ def ordinary(direction, *shape):
     [
         (("team.cuh", "__syncthreads();", ""), ordinary("forward", 2, 2048)),
         (("block_sums.cuh", "__syncthreads();", ""), ordinary("backward", 64, 64)),
-        (("team.cuh", "board ^= WARP * SLOT;", ""), ordinary("backward", 8, 4096)),
+        (("team.cuh", "board ^= MOST_WARPS * SLOT;", ""), ordinary("backward", 40, 4096)),
         (
             ("block_sums.cuh", "Values) { return Values(0);", "Values old) { return old;"),
             ordinary("backward", 4, 64),
@@ -56,5 +56,6 @@ def test_races_and_stale_shared_memory_are_caught(build, library, edit, inputs):
     ids=["tail overrun", "into the next row", "read", "tail dropped", "misaligned", "divergence"],
 )
 def test_bad_accesses_are_faults(build, edit, shape, fault):
+    file = "walks.cuh" if "slot" in edit[0] or "wanted" in edit[0] else "rows.cuh"
     with pytest.raises(KernelFault, match=fault):
-        verdict(Emulated(build(("rows.cuh", *edit))), ordinary("forward", *shape))
+        verdict(Emulated(build((file, *edit))), ordinary("forward", *shape))

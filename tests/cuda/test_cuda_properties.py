@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 from cuda_emulator import SMALL_GPU, Emulated, Memory
-from cuda_support import H100, assert_tight, label, maker, problem, run
+from cuda_support import H100, PLAIN, STEPS, assert_tight, label, maker, problem, run
 
 import normops
 from normbench.cases.inputs import Inputs, Placed
 from normbench.cases.values import INPUTS, laid_out
 from normbench.oracle import grading
 from normops.arrays import DTYPES
-from normops.kernels.cuda import calls, planner
 from normops.kernels.cuda import job as packing
-from normops.operations import OPS, PARAMETERS
+from normops.kernels.cuda import planner
+from normops.operations import OPS, PARAMETERS, find
 
 
 def mixed_rows(op, dtype, width):
@@ -68,7 +68,7 @@ def test_the_fused_add_has_the_bits_of_two_steps(emulated, dtype, width):
 
 @pytest.mark.parametrize("shape", [(70, 8), (70, 128), (70, 768), (40, 4096)])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("op", OPS.values(), ids=label)
+@pytest.mark.parametrize("op", PLAIN, ids=label)
 def test_what_models_meet_is_read_once(emulated, op, dtype, shape):
     """The careful path would hide a fault of the quick one, at many times the cost."""
     make = maker(op, dtype)
@@ -79,10 +79,31 @@ def test_what_models_meet_is_read_once(emulated, op, dtype, shape):
         assert passes == {1}, kind
 
 
+@pytest.mark.parametrize(("op", "dtype"), STEPS)
+def test_a_step_reads_its_rows_once_and_gives_the_same_bits_wherever_they_are(emulated, op, dtype):
+    make = maker(find(op), dtype)
+    x = make.normal(3, 7, 768)
+    x[:, 2] = 0
+    inputs = make.step(x)
+    expected = [result.tobytes() for result in run(emulated, inputs)]
+    assert emulated.passes["x"] == 1
+    moved = placed_by(lambda a: Placed.of(a, skew=1), inputs)
+    assert [result.tobytes() for result in run(emulated, moved)] == expected
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 40_000), ("bfloat16", 50_001)])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_blocks_that_share_a_row_give_the_bits_of_one(library, direction, dtype, width):
+    inputs = mixed_rows(OPS["add_layer_norm", direction], dtype, width)
+    shared = Emulated(library, limits=planner.Limits(18, H100.shared_bytes))
+    assert bits(run(shared, inputs)[0]) == bits(run(Emulated(library), inputs)[0])
+    assert_tight(shared, inputs)
+
+
 def test_streamed_rows_take_the_quick_path_too(emulated):
     make = maker(OPS["layer_norm", "backward"], "float32")
     run(emulated, make.step(make.normal(300, 777)))
-    assert (emulated.passes["x"], emulated.passes["dy"]) == (4, 3)
+    assert (emulated.passes["x"], emulated.passes["dy"]) == (3, 3)
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=label)
@@ -94,7 +115,7 @@ def test_rows_behind_three_strides_are_gathered_first(emulated, op):
 
 def test_a_gpu_with_little_shared_memory_streams_the_row(library):
     make = maker(OPS["layer_norm", "backward"], "float32")
-    inputs = make.call(make.ordinary(3, 12_288))
+    inputs = make.call(make.ordinary(3, 8192))
     turing = Emulated(library, limits=planner.Limits(2, 64 << 10))
     assert bits(run(turing, inputs)[0]) == bits(run(Emulated(library), inputs)[0])
     assert not any(variant.vectors for variant in turing.launched)
@@ -124,13 +145,12 @@ def test_offsets_have_64_bits(emulated, rows, width):
     written = [np.zeros(result.nbytes, np.uint8) for result in results]
     skipped = (rows - launch.job.teams) * width * 2
     addresses = [
-        arrays[n].ctypes.data - skipped * (n not in PARAMETERS)
-        for n in packing.INPUTS[op.direction]
+        arrays[n].ctypes.data - skipped * (n not in PARAMETERS) for n in packing.inputs(op)[:4]
     ]
     addresses += [result.ctypes.data - skipped for result in results]
     bounds = np.lib.array_utils.byte_bounds
     regions = [(*bounds(array), 0) for array in arrays.values()]
     regions += [(*bounds(a), flags.ctypes.data) for a, flags in zip(results, written, strict=True)]
-    (job,) = calls.packer(schedule)([*addresses, 0], 0, 1e-5)
+    job = packing.packer(op, arrays)(*addresses, 0, 1e-5, launch.job.pack())
     emulated.launch(launch, job, regions, first_block=launch.blocks - 1)
     assert grading.judge(op, arrays, 1e-5, results).grade == "tight"

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import normops
-from library_cases import EPS, call, grade, normal, op_id
+from library_cases import EPS, PLAIN, call, grade, normal, op_id
 from normops.operations import OPS, PARAMETERS, find
 
 OURS = ["numpy", "numba"]
@@ -73,7 +73,7 @@ def test_any_axis_in_any_memory_order(backend, axis):
 
 
 @pytest.mark.parametrize("backend", OURS)
-@pytest.mark.parametrize("op", OPS.values(), ids=op_id)
+@pytest.mark.parametrize("op", PLAIN, ids=op_id)
 def test_all_options_together_are_tight(backend, op):
     op = op.given(offset=1.0, axis=1, residual="float32")
     operands = operands_for(op, (3, 50, 5, 9), "bfloat16")

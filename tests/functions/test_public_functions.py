@@ -5,11 +5,24 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import normops
-from library_cases import EPS, call, grade, host, normal, on, op_id, operands_for, run_python
+from library_cases import (
+    EPS,
+    PLAIN,
+    UNQUANTIZED,
+    call,
+    grade,
+    host,
+    normal,
+    on,
+    op_id,
+    operands_for,
+    run_python,
+)
 from normops.arrays import DTYPES
 from normops.operations import OPS, PARAMETERS
 
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=op_id)
+plain_ops = pytest.mark.parametrize("op", PLAIN, ids=op_id)
 own_backends = pytest.mark.parametrize("backend", [None, "numpy"])
 LAYER_NORM = OPS["layer_norm", "forward"]
 
@@ -38,7 +51,7 @@ def test_torch_backend_runs_on_either_kind(op, dtype, framework):
     pytest.importorskip("torch")
     operands = operands_for(op, dtype=dtype)
     results = call(op, on(framework, operands), backend="torch")
-    assert [r.dtype for r in host(results)] == [DTYPES[dtype]] * len(op.outputs)
+    assert [r.dtype.name for r in host(results)] == [op.dtype_of(n, dtype) for n in op.outputs]
     if DTYPES[dtype].itemsize > 2:
         assert grade(op, operands, results) != "wrong"
 
@@ -112,7 +125,7 @@ def test_any_rank_and_strides(op, view, framework):
     assert grade(op, operands, call(op, on(framework, operands))) == "tight"
 
 
-@every_op
+@plain_ops
 @pytest.mark.parametrize(("ndims", "leading"), [(1, (1, 1)), (2, ()), (2, (1,)), (3, ())])
 def test_several_axes_and_leading_ones(op, ndims, leading, framework):
     operands = operands_for(op, (2, 3, 40), ndims=ndims)
@@ -126,7 +139,7 @@ def test_several_axes_and_leading_ones(op, ndims, leading, framework):
         assert_array_equal(result.ravel(), expected.ravel())
 
 
-@every_op
+@plain_ops
 @pytest.mark.parametrize("backend", [None, "numpy", "torch"])
 @pytest.mark.parametrize("ndims", [1, 2])
 @pytest.mark.parametrize("step", [1, 2])
@@ -151,7 +164,7 @@ def test_out_may_lie_between_the_rows_of_x(framework):
     assert_array_equal(buffer[:, 40:], expected)
 
 
-@every_op
+@pytest.mark.parametrize("op", UNQUANTIZED, ids=op_id)
 @pytest.mark.parametrize("shape", [(0, 40), (3, 0, 40), (3, 0)])
 def test_empty_input(op, shape, framework):
     results = host(call(op, on(framework, operands_for(op, shape))))

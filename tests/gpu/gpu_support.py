@@ -26,7 +26,10 @@ def to_host(array):
 
 
 def call(op, arrays, eps=1e-5, **options):
-    return unpack(getattr(normops, op.function)(**arrays, eps=eps, **options))
+    """For rows along the last axis."""
+    keywords = {option.name: value for option, value in zip(op.keywords, op.values, strict=True)}
+    results = unpack(getattr(normops, op.function)(**arrays, eps=eps, **keywords | options))
+    return results[::2] if "static" in op.form else results
 
 
 def assert_tight(op, host, results, eps=1e-5, context=""):

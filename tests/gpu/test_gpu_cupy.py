@@ -28,9 +28,22 @@ def test_corpus(op, dtype):
     for kind in corpus.select(()):
         for case in corpus.cases(kind, op, dtype, 1e-5, 0, "cuda"):
             for step in case.steps:
-                given = {name: placed_on_gpu(placed) for name, placed in step.operands.items()}
-                results = call(op, given, step.eps)
-                assert_tight(op, step.arrays, results, step.eps, f"{kind.name}, {case}")
+                own = step.for_kernel
+                given = {name: placed_on_gpu(placed) for name, placed in own.operands.items()}
+                results = call(own.op, given, own.eps)
+                assert_tight(own.op, own.arrays, results, own.eps, f"{kind.name}, {case}")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@each_op
+def test_each_path_under_a_sanitizer(op, dtype):
+    """Without a pool, each array is an allocation of its own, whose ends a sanitizer knows."""
+    with cupy.cuda.using_allocator(None):
+        for shape in [(2, 70, 64), (2, 5, 777), (2, 9, 4096), (1, 2, 40_000)]:
+            host = operands(op, shape, dtype)
+            host["x"][0, 1] += 100
+            host["x"][-1, 0] *= 1e30
+            assert_tight(op, host, call(op, to_gpu(host)))
 
 
 @pytest.mark.parametrize("shape", [(20_000, 128), (4000, 1024), (300, 8192), (1500, 1001)])
@@ -78,7 +91,11 @@ def test_a_call_queues_behind_its_stream_and_does_not_wait(op):
         assert_tight(op, host, results)
 
 
-@each_op
+@pytest.mark.parametrize(
+    "op",
+    [op for op in OPS.values() if op.direction == "forward" or not op.step],
+    ids=lambda op: f"{op.name}-{op.direction}",
+)
 def test_a_graph_replays_on_new_values(op):
     given = to_gpu(operands(op, (300, 768), "float32"))
     call(op, given)

@@ -21,7 +21,7 @@ pytestmark = [
 
 
 def test_the_corpus(direction, dtype):
-    checks = assert_correct("numba", directions=direction, dtypes=dtype)
+    checks = assert_correct("numba", ops=normops.Backend.ops, directions=direction, dtypes=dtype)
     assert {finding.grade for finding in checks.findings} == {"tight"}
 
 
@@ -58,6 +58,8 @@ def test_any_finite_input(direction, dtype, data):
         results = unpack(bind(normops.registry.get(name), op, operands, eps)())
         verdict = judge(op, operands, eps, results)
         assert verdict.grade == "tight", (name, verdict)
+    if op.has_step:
+        return
     across, operands = op.given(axis=0), {name: a.T.copy() for name, a in operands.items()}
     results = unpack(bind(normops.registry.get("numba"), across, operands, eps)())
     assert judge(across, operands, eps, results).grade == "tight"

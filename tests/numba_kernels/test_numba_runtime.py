@@ -12,6 +12,7 @@ import pytest
 
 import normops
 from kernel_support import python
+from library_cases import PLAIN
 from normbench.cases.values import cast
 from normbench.oracle.grading import judge
 from normops.arrays import DTYPES, frameworks
@@ -62,7 +63,7 @@ def test_results_that_bypass_the_cache_are_tight(op, dtype, width, monkeypatch):
     assert judge(op, operands, 1e-5, results).grade == "tight"
 
 
-@pytest.mark.parametrize("op", OPS.values(), ids=lambda op: f"{op.name}-{op.direction}")
+@pytest.mark.parametrize("op", PLAIN, ids=lambda op: f"{op.name}-{op.direction}")
 @pytest.mark.parametrize("streaming_bytes", [0, 1 << 30])
 @pytest.mark.parametrize(
     ("dtype", "parameters", "rows"),

@@ -13,9 +13,10 @@ from normbench.oracle.formulas import expect
 from normops.operations import OPS
 from planted import ALL
 
-FORWARD, BACKWARD = (
-    [op for op in OPS.values() if op.direction == d] for d in ("forward", "backward")
+_OPS = dict.fromkeys(
+    op.given(gate_first=first) for op in OPS.values() if not op.quantized for first in (False, True)
 )
+FORWARD, BACKWARD = ([op for op in _OPS if op.direction == d] for d in ("forward", "backward"))
 ROWS, WIDTH = 2, 5
 exactly = np.vectorize(lambda value: mpmath.mpf(float(value)), otypes=[object])
 
@@ -43,6 +44,13 @@ def formula(x, gamma, beta, eps, centred):
     return gamma * deviation / std + beta
 
 
+def with_steps(op, x, gamma, beta, eps, gate=None, scale=0, shift=0):
+    silu = 1 if gate is None else gate / (1 + np.vectorize(mpmath.exp)(-gate))
+    if op.gate_first:
+        return formula(x * silu, gamma, beta, eps, op.centred)
+    return formula(x, gamma, beta, eps, op.centred) * silu * (1 + scale) + shift
+
+
 def assert_close(expected, truth):
     """Within 1/1000 of a unit; a float64 near underflow has no room for a remainder."""
     value = exactly(expected.value)
@@ -59,6 +67,8 @@ RANGES = [
     ("float32", 0.0, {"spread": 1e-42, "dy": 1e-20}),
     ("float64", 1e-5, {"level": 1e15}),
     ("float64", 0.0, {}),
+    ("float32", 0.0, {"gate": 100}),
+    ("float64", 1e-5, {"gate": 300, "gamma": 1e100}),
     ("float64", 1e-5, {"spread": 1e307}),
     ("float64", 1e-5, {"level": 4e307, "spread": 1e293, "dy": 1e300}),
     ("float64", 0.0, {"spread": 1e-320, "dy": 1e-300}),
@@ -75,7 +85,8 @@ def test_forward_matches_the_formula(dtype, eps, sizes):
         found = {expected.output: expected for expected in expect(op, operands, eps)}
         x = operands["x"] + operands["residual"] if op.fused else operands["x"]
         gamma, beta = exactly(operands["gamma"]), exactly(operands.get("beta", 0))
-        assert_close(found["y"], formula(exactly(x), gamma, beta, eps, op.centred))
+        steps = {n: exactly(operands[n]) for n in ("gate", "scale", "shift") if n in operands}
+        assert_close(found["y"], with_steps(op, exactly(x), gamma, beta, eps, **steps))
         assert not op.fused or np.array_equal(found["sum"].value, x.astype(np.float64))
 
 
@@ -93,9 +104,11 @@ def slopes(op, operands, eps):
     """The gradients of sum(dy * y) + sum(dresidual * x)."""
     given = {name: exactly(values) for name, values in operands.items()}
     point = {"x": given["x"], "gamma": given["gamma"], "beta": exactly(np.zeros(WIDTH))}
+    point |= {name: given[name] for name in ("beta", "gate", "scale") if name in given}
+    point |= {"shift": given["scale"]} if op.modulated else {}
 
-    def loss(x, gamma, beta):
-        y = formula(x, gamma, beta, eps, op.centred)
+    def loss(x, **others):
+        y = with_steps(op, x, eps=eps, **others)
         return (given["dy"] * y + given.get("dresidual", 0) * x).sum()
 
     return {
@@ -109,7 +122,7 @@ def test_gradients_match_finite_differences(dtype, eps, sizes):
     for op in BACKWARD:
         operands = operands_of(op, dtype, **sizes)
         truth, found = slopes(op, operands, eps), list(expect(op, operands, eps))
-        assert tuple(expected.output for expected in found) == op.outputs
+        assert sorted(expected.output for expected in found) == sorted(op.outputs)
         for expected in found:
             assert_close(expected, truth[expected.output])
 

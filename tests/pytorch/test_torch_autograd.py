@@ -3,13 +3,13 @@
 import pytest
 
 import normops
-from library_cases import EPS, FORWARD, call, grade, normal, on, op_id, operands_for
+from library_cases import EPS, FORWARD, PLAIN, call, grade, normal, on, op_id, operands_for
 from normops.operations import OPS
 
 torch = pytest.importorskip("torch")
 forward_ad = torch.autograd.forward_ad
 
-every_op = pytest.mark.parametrize("op", FORWARD, ids=op_id)
+every_op = pytest.mark.parametrize("op", [op for op in FORWARD if op in PLAIN], ids=op_id)
 own_backends = pytest.mark.parametrize("backend", [None, "numpy"])
 LAYER_NORM, ADD_LAYER_NORM = OPS["layer_norm", "forward"], OPS["add_layer_norm", "forward"]
 
@@ -113,7 +113,7 @@ def test_checkpointing(reentrant):
     assert torch.equal(x.grad, torch.autograd.grad(normops.layer_norm(x).exp().sum(), x)[0])
 
 
-@pytest.mark.parametrize("op", OPS.values(), ids=op_id)
+@pytest.mark.parametrize("op", PLAIN, ids=op_id)
 @pytest.mark.parametrize("ndims", [1, 2])
 def test_every_mode_of_differentiation_matches_finite_differences(op, ndims):
     given = leaves(op, (2, 2, 3), "float64", ndims)

@@ -51,10 +51,11 @@ def outcome(function, x):
 def test_opcheck(op):
     from normops import custom_ops  # noqa: F401
 
-    given = on("torch", operands_for(op, ndims=2))
+    op = op.given(ndims=2, to="int8")
+    given = on("torch", operands_for(op, ndims=op.ndims))
     for tensor in given.values():
-        tensor.requires_grad_()
-    arguments = (*map(given.get, op.inputs), EPS, 2, None, 0.0, None)
+        tensor.requires_grad_(op.differentiable)
+    arguments = (*map(given.get, op.inputs), EPS, *op.values, None)
     operator = op.name + "_backward" * (op.direction == "backward")
     for name in (operator, f"{operator}_kernel"):
         report = torch.library.opcheck(getattr(torch.ops.normops, name).default, arguments)

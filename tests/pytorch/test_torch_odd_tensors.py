@@ -3,13 +3,12 @@
 import pytest
 
 import normops
-from library_cases import FORWARD, call, on, op_id, operands_for
+from library_cases import FORWARD, UNQUANTIZED, call, on, op_id, operands_for
 from normops.arrays import keys
-from normops.operations import OPS
 
 torch = pytest.importorskip("torch")
 assert_close = torch.testing.assert_close
-every_op = pytest.mark.parametrize("op", OPS.values(), ids=op_id)
+every_op = pytest.mark.parametrize("op", UNQUANTIZED, ids=op_id)
 backends = pytest.mark.parametrize("backend", [None, "numpy", "torch"])
 
 

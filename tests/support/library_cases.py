@@ -12,7 +12,10 @@ from normops.arrays import DTYPES, frameworks
 from normops.operations import OPS, PARAMETERS, unpack
 
 EPS = 1e-5
-FORWARD = [op for op in OPS.values() if op.direction == "forward"]
+PLAIN = [op for op in OPS.values() if not op.step]
+"""The operations that take `ndims` and `axis`."""
+UNQUANTIZED = [op for op in OPS.values() if not op.quantized]
+FORWARD = [op for op in UNQUANTIZED if op.direction == "forward"]
 
 
 def op_id(op):

@@ -8,6 +8,7 @@ from normbench.cases.corpus import Case
 from normbench.cases.workloads import Workload
 from normbench.checking.trial import judge_outcomes
 from normbench.workers import devices
+from normbench.workers.copy_limit import CopyLimit
 from normbench.workers.messages import Outcome
 from normbench.workers.timer import Method, Timer
 from normops.arrays import frameworks
@@ -100,3 +101,27 @@ def test_all_work_is_timed_on_inputs_that_rotate_past_the_cache(monkeypatch, mod
 
 def test_work_that_a_graph_misses_is_wrong(monkeypatch):
     assert timed(monkeypatch, "graph", side=True)[2] == {"wrong"}
+
+
+@pytest.mark.parametrize(("milliseconds", "sign"), [((1, 2), 1), ((2, 1), -1)])
+def test_the_limit_is_the_faster_way_to_copy_into_one_target(monkeypatch, milliseconds, sign):
+    """The kernel negates, which shows which way was chosen."""
+    device, costs = StandIn(), iter(milliseconds)
+
+    def capture(run):
+        cost = next(costs)
+        return lambda: setattr(device, "clock", device.clock + cost), run()
+
+    monkeypatch.setattr(device, "capture", capture)
+    monkeypatch.setattr(devices, "get", lambda *names: device)
+    limit, (x, other), targets = (
+        CopyLimit(),
+        np.float32([[[1] * 8], [[2] * 8]]),
+        np.zeros((2, 1, 8), "f4"),
+    )
+    first = targets[0]
+    copies = [
+        limit.on_a_gpu(frameworks.get("numpy"), *pair) for pair in [(x, first), (other, targets[1])]
+    ]
+    copies[1]()
+    assert (first[0, 1], targets[1].any()) == (2 * sign, False)

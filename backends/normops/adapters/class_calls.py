@@ -19,18 +19,22 @@ from normops.adapters import signatures
 from normops.adapters.signatures import is_name_for, named_parameters
 from normops.errors import BuildError
 from normops.interface import Operands
+from normops.operations import Op
 
 PROBE_WIDTH = 128
+FURTHER = "residual", "gate", "scale", "shift"
+"""The operands beside x that change from call to call."""
 
 
 class Callee(ABC):
     """A class, and what its arguments' names say that it takes."""
 
     roles: set[str]
-    """Those of "residual", "gamma", "beta" and "eps" that it can be given."""
-    needs_residual: bool
+    """Those of "gamma", "beta", "eps" and `FURTHER` that it can be given."""
+    required: set[str]
+    """Those of `FURTHER` that it must be given."""
 
-    def __init__(self, cls: Any, parameters: Mapping[str, Any]) -> None:
+    def __init__(self, cls: Any, parameters: Mapping[str, Any], wanted: Op | None) -> None:
         self.cls, self.parameters = cls, parameters
 
     @abstractmethod
@@ -67,19 +71,28 @@ class Callee(ABC):
 
 
 class FunctionCallee(Callee):
-    def __init__(self, cls: Any, parameters: Mapping[str, Any]) -> None:
-        super().__init__(cls, parameters)
+    def __init__(self, cls: Any, parameters: Mapping[str, Any], wanted: Op | None) -> None:
+        super().__init__(cls, parameters, wanted)
         self._takes_context = cls.setup_context is torch.autograd.Function.setup_context
         self._arguments = named_parameters(cls.forward)[self._takes_context :]
         if not self._arguments:
             raise self.refusal("does not name the arguments of its forward")
         signatures.require_known(cls.__name__, parameters, [a.name for a in self._arguments])
-        roles = "x", "residual", "gamma", "beta", "eps", "shape", "width"
+        # "g", "scale" and "shift" are also names for gamma and beta, unless those have others.
+        named = {each.name.lower() for each in self._arguments}
+        has_gamma = bool(named & {"gamma", "weight", "w"})
+        early = ["gate"] * has_gamma + ["scale", "shift"] * (has_gamma and "scale" in named)
+        early = (
+            [name for name in FURTHER if name in wanted.inputs]
+            if wanted and wanted.has_step
+            else early
+        )
+        roles = "x", "residual", *early, "gamma", "beta", "gate", "eps", "shape", "width"
         self._names = self._matched(self._arguments, roles)
         if "x" not in self._names or "config" in self._names:
             raise self.refusal("has arguments whose meaning is unknown")
         self.roles = set(self._names)
-        self.needs_residual = _is_required(self._arguments, self._names.get("residual"))
+        self.required = _required(self._arguments, self._names)
 
     def bind(self, operands: Operands, eps: float, width: int) -> Callable[[], Any]:
         known = {**operands, "eps": eps, "shape": (width,), "width": width}
@@ -109,8 +122,8 @@ class FunctionCallee(Callee):
 
 
 class ModuleCallee(Callee):
-    def __init__(self, cls: Any, parameters: Mapping[str, Any]) -> None:
-        super().__init__(cls, parameters)
+    def __init__(self, cls: Any, parameters: Mapping[str, Any], wanted: Op | None) -> None:
+        super().__init__(cls, parameters, wanted)
         arguments = _constructor_arguments(cls)
         signatures.require_known(cls.__name__, parameters, [each.name for each in arguments])
         # The first argument is the width, unless its name says otherwise.
@@ -118,16 +131,16 @@ class ModuleCallee(Callee):
         sized = [
             a for a in first if not is_name_for("eps", a.name) and a.name not in ("config", "cfg")
         ]
-        roles = ("eps",) if sized else ("eps", "shape", "width")
+        roles = ("eps", "group") if sized else ("eps", "shape", "width")
         self._names = self._matched(arguments[len(sized) :], roles)
         self._names |= {"width": sized[0].name} if sized else {}
 
         inputs = named_parameters(cls.forward)[2:]
-        self._residual = self._matched(inputs, ["residual"]).get("residual")
-        self.needs_residual = _is_required(inputs, self._residual)
+        self._inputs = self._matched(inputs, FURTHER)
+        self.required = _required(inputs, self._inputs)
         module, config = self._first_built()
         self._places = self._found_parameters(module)
-        self.roles = {*self._places, *["residual"] * bool(self._residual)}
+        self.roles = {*self._places, *self._inputs}
         self.roles |= {"eps"} if "eps" in self._names or config.gave_eps else set()
 
     def _first_built(self) -> tuple[torch.nn.Module, _Config]:
@@ -143,6 +156,7 @@ class ModuleCallee(Callee):
     def _built(self, config: _Config) -> torch.nn.Module:
         size = (config.width,) if self._takes_shape else config.width
         known = {"width": size, "shape": size, "eps": config.value, "config": config}
+        known["group"] = config.width  # A layer that normalises in groups gets a single one.
         given = {name: known[role] for role, name in self._names.items()}
         return self.cls(**given, **self.parameters).eval()  # type: ignore[no-any-return]
 
@@ -176,9 +190,9 @@ class ModuleCallee(Callee):
             owner._parameters[own] = vars(owner)[own] = given
         hooked = module._forward_hooks or module._forward_pre_hooks
         call = module if hooked or type(module).__call__ is not _CALL else module.forward
-        if self._residual and "residual" in operands:
-            return partial(call, x, **{self._residual: operands["residual"]})
-        return partial(call, x)
+        return partial(
+            call, x, **{n: operands[r] for r, n in self._inputs.items() if r in operands}
+        )
 
     def adapter(self) -> str:
         return (
@@ -228,5 +242,6 @@ class _Config:
         raise AttributeError(f"it reads config.{name}, whose meaning is unknown")
 
 
-def _is_required(arguments: Iterable[Parameter], name: str | None) -> bool:
-    return any(each.name == name and each.default is each.empty for each in arguments)
+def _required(arguments: Iterable[Parameter], names: Mapping[str, str]) -> set[str]:
+    without_default = {each.name for each in arguments if each.default is each.empty}
+    return {role for role in FURTHER if names.get(role) in without_default}

@@ -15,7 +15,7 @@ from normops.adapters.declaration import Declaration, Declared
 from normops.adapters.torch_gradients import bind_backward
 from normops.arrays import Array
 from normops.interface import Kernel, Operands, Problem
-from normops.operations import DIRECTIONS, PARAMETERS, Op, pack
+from normops.operations import PARAMETERS, Op, pack
 
 
 def recognised(
@@ -25,8 +25,8 @@ def recognised(
     kind = ModuleCallee if issubclass(cls, torch.nn.Module) else FunctionCallee
 
     def examine() -> ClassBackend:
-        callee = kind(cls, parameters)
-        found = find_conventions(callee, named_op(op, given), given)
+        callee = kind(cls, parameters, wanted := named_op(op, given))
+        found = find_conventions(callee, wanted, given)
         keywords = {**found.keywords, **given, "op": found.keywords["op"], "arrays": "torch"}
         return ClassBackend(callee, found, Declaration.of(keywords))
 
@@ -34,14 +34,15 @@ def recognised(
 
 
 class ClassBackend(Declared):
-    backward_by_autograd = True
-
     def __init__(self, callee: Callee, found: Conventions, declared: Declaration) -> None:
         super().__init__(callee.cls.__name__, declared)
-        self.directions, self.notes = DIRECTIONS, tuple(found.notes)
+        self.directions, self.notes = declared.op.directions, tuple(found.notes)
+        self.backward_by_autograd = declared.op.differentiable
         self._callee, self._places, self._rank = callee, found.places, found.rank
 
     def unsupported(self, problem: Problem) -> str | None:
+        if problem.op.has_step and self._rank not in (None, len(problem.x.shape)):
+            return f"takes {self._rank} axes"
         merged = self._rank is not None and len(problem.x.shape) > self._rank
         if merged and not all(layout.contiguous for layout in problem.layouts.values()):
             return f"takes {self._rank} axes, and strided arrays cannot be viewed so"

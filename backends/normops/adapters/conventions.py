@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from normops.adapters import recogniser
-from normops.adapters.class_calls import PROBE_WIDTH, Callee
+from normops.adapters.class_calls import FURTHER, PROBE_WIDTH, Callee
 from normops.adapters.recogniser import Match, results_of
 from normops.arrays.torch_arrays import TORCH_DTYPES
 from normops.interface import Operands
@@ -40,7 +40,7 @@ class _Probe:
     """One kind of input that the class takes."""
 
     callee: Callee
-    fused: bool
+    further: set[str]
     width: int
     axis: int | None
     others: tuple[int, ...]
@@ -49,7 +49,7 @@ class _Probe:
     eps: float = _EPS
 
     def draw(self, dtype: torch.dtype | None = None) -> Operands:
-        roles = self.callee.roles - (set() if self.fused else {"residual"})
+        roles = self.callee.roles - {*FURTHER} | self.further
         return recogniser.draw(
             roles, self.width, self.axis, self.others, dtype or self.dtype, self.device
         )
@@ -76,7 +76,7 @@ def find_conventions(callee: Callee, wanted: Op | None, given: Mapping[str, Any]
         op = op.given(bias=False)
     elif not op.centred:
         notes.append("Its bias is held at zero, since RMSNorm has none.")
-    if "residual" in callee.roles and not op.fused:
+    if "residual" in callee.roles and not (op.fused or op.gated or op.modulated):
         notes.append(f"It also takes a residual, which only --op add_{op.label} checks.")
     keywords: dict[str, Any] = {"devices": _devices(probe), "eps": given.get("eps")}
     if "eps" not in callee.roles and keywords["eps"] is None and match.misfit <= _CLOSE:
@@ -105,14 +105,18 @@ def find_conventions(callee: Callee, wanted: Op | None, given: Mapping[str, Any]
 
 def _recognise(callee: Callee, wanted: Op | None, given: Mapping[str, Any]) -> tuple[_Probe, Match]:
     """The first input on which the class computes a norm. If one is `wanted`, any result does."""
-    fused = wanted.fused if wanted else callee.needs_residual
-    if fused != callee.needs_residual and not (fused and "residual" in callee.roles):
-        raise callee.refusal(f"takes {'no' if fused else 'a'} residual, unlike the operation")
+    further = {*FURTHER} & (
+        {*wanted.inputs} if wanted else callee.required | callee.roles & {"gate"}
+    )
+    for name in sorted((further - callee.roles) | (callee.required - further)):
+        raise callee.refusal(
+            f"takes {'no' if name in further else 'a'} {name}, unlike the operation"
+        )
     multiple = given.get("width_multiple", 1)
     widths = dict.fromkeys(-(-width // multiple) * multiple for width in (PROBE_WIDTH, 1024))
     cause, fallback = "", None
     for probe in (
-        _Probe(callee, fused, min(width, given.get("max_width") or width), *shape, dtype, device)
+        _Probe(callee, further, min(width, given.get("max_width") or width), *shape, dtype, device)
         for device in ("cuda", "cpu")[not torch.cuda.is_available() :]
         for width in widths
         for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -128,7 +132,7 @@ def _recognise(callee: Callee, wanted: Op | None, given: Mapping[str, Any]) -> t
             return probe, match
         fallback = fallback or (match and (probe, match))
     if wanted and fallback:
-        return fallback[0], Match(wanted, fallback[1].misfit, (0, 1)[: len(wanted.outputs)])
+        return fallback[0], Match(wanted, fallback[1].misfit, tuple(range(len(wanted.outputs))))
     if fallback:
         cause = (
             f"is not recognised: it is {fallback[1].misfit:.0%} from the closest operation, "
@@ -155,13 +159,15 @@ def _refused_dtypes(probe: _Probe) -> Iterator[tuple[str, str]]:
         except Exception as error:
             yield name, f"raises {type(error).__name__}"
         else:
-            if name == "float64" and match and 1e-10 < match.misfit < 1e-6:
+            if name == "float64" and match and match.op.quantized:
+                yield name, "may well compute in float32, which its codes do not show"
+            elif name == "float64" and match and 1e-10 < match.misfit < 1e-6:
                 yield name, "computes in float32"
 
 
 def _widens_the_sum(probe: _Probe, match: Match) -> bool:
     with contextlib.suppress(Exception):
-        return bool(probe.call(probe.draw(torch.float16))[match.places[1]].dtype == torch.float32)
+        return bool(probe.call(probe.draw(torch.float16))[match.places[-1]].dtype == torch.float32)
     return False
 
 
@@ -174,9 +180,11 @@ def _takes_mixed_dtypes(probe: _Probe, match: Match) -> bool:
     ]
     for data, other in pairs:
         operands = probe.draw(data)
-        operands |= {name: operands[name].to(other) for name in PARAMETERS if name in operands}
+        operands |= {
+            name: operands[name].to(other) for name in match.op.parameters if name in operands
+        }
         try:
-            if probe.call(operands)[match.places[0]].dtype != data:
+            if probe.call(operands)[match.places[0]].dtype != data and not match.op.quantized:
                 return False
         except Exception:
             return False

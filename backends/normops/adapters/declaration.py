@@ -13,7 +13,7 @@ from normops.arrays import DTYPES, Array, frameworks
 from normops.interface import Kernel, Limits, Operands, Problem, Wrapper
 from normops.operations import DIRECTIONS, PARAMETERS, Op, find
 
-IN_PLACE = {"y": "x", "sum": "residual", "dx": "dy"}
+IN_PLACE = {"y": "x", "sum": "residual", "dgate": "gate", "dx": "dy"}
 """The operand in which an in-place kernel leaves each result."""
 
 
@@ -32,6 +32,9 @@ class Keywords(TypedDict, total=False):
     offset: float
     bias: bool
     residual: str | None
+    gate_first: bool
+    to: str
+    static: bool
     eps: float | None
     overwrites: str | Iterable[str]
     width_multiple: int
@@ -64,7 +67,7 @@ class Declaration:
         (arrays,) = _choose("arrays", given.get("arrays", "numpy"), (*frameworks.NAMES, "jax"))
         (direction,) = _choose("direction", given.get("direction", "forward"), DIRECTIONS)
         op = _in_form(find(given.get("op", "layer_norm"), direction), given)
-        operands = dict.fromkeys(n for way in DIRECTIONS for n in find(op.label, way).inputs)
+        operands = dict.fromkeys(n for way in op.directions for n in find(op.label, way).inputs)
         overwrites = given.get("overwrites", ())
         if arrays == "jax" and overwrites:
             raise ValueError("JAX arrays cannot be written to; leave out overwrites")
@@ -91,7 +94,14 @@ class Declaration:
 def _in_form(op: Op, given: Mapping[str, Any]) -> Op:
     if given.get("residual") is not None and not op.fused:
         raise ValueError(f"{op.name} has no residual; did you mean op='add_{op.name}'?")
-    return op.given(**{n: given[n] for n in ("offset", "bias", "residual") if n in given})
+    of_steps = [name for name in ("gate_first", "to", "static") if name in given]
+    if not op.has_options(of_steps):
+        raise ValueError(
+            f"{op.name} has no {' or '.join(of_steps)}; name another operation with op"
+        )
+    return op.given(
+        **{n: given[n] for n in ("offset", "bias", "residual", *of_steps) if n in given}
+    )
 
 
 def _choose(name: str, given: str | Iterable[str], known: tuple[str, ...]) -> tuple[str, ...]:
@@ -173,6 +183,10 @@ class Declared(Wrapper):
             found["gamma"] = framework.dense(gamma, problem.gradient_dtype)
             found["beta"] = framework.dense(gamma, problem.gradient_dtype)
             found["beta"][...] = 0.25  # No gradient depends on beta, and one that does should show.
+        for name in {"gate", "scale", "beta"} & {*problem.layouts}:
+            found[name] = framework.dense(operands[name], problem.layouts[name].dtype)
+        if forward.modulated:
+            found["shift"] = framework.dense(operands["scale"], problem.layouts["scale"].dtype)
         if forward.fused:
             found |= {"x": framework.dense(operands["dy"], problem.dtype), "residual": x}
             found["x"][...] = 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +25,8 @@ class FunctionBackend(Declared):
         self._signatures = {declared.op.direction: own}
         self.writes_out = own.takes_out
         if declared.arrays in ("torch", "jax") and declared.op.direction == "forward":
-            self.directions, self.backward_by_autograd = DIRECTIONS, True
+            self.directions = declared.op.directions
+            self.backward_by_autograd = declared.op.differentiable
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.function(*arguments, **keywords)
@@ -138,7 +138,7 @@ class FunctionBackend(Declared):
             return lambda: _led_by(new := allocate(), given_out(new), left)
         call = signature.bind(values, saved, self.parameters)
         if out is not None:
-            out[...] = math.nan  # So that a function which ignores it is found out.
+            frameworks.poison(out)  # So that a function which ignores it is found out.
             return lambda: _led_by(out, call(), left)
         if any(operand is None for operand in left):
             return call

@@ -62,7 +62,7 @@ def _small_operands(backend: Declared, op: Op) -> dict[str, Array]:
     rows = np.moveaxis(np.ones((1, 1, width)), -1, -1 if op.axis is None else op.axis)
     return {
         each.name: frameworks.get("torch").from_numpy(
-            (rows.ravel() if each.per_column else rows).astype(
+            (rows if each.like_x else np.ones(op.shape_of(each.name, (1, 1, width)))).astype(
                 DTYPES[op.dtype_of(each.name, dtype)]
             ),
             "cpu",

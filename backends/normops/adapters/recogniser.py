@@ -10,8 +10,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from normops.arrays import CODES
 from normops.interface import Operands
 from normops.operations import Op, find
+from normops.peers import torch_steps
 
 Call: TypeAlias = Callable[[Operands], Any]
 
@@ -53,31 +55,62 @@ def draw(
     # x has a mean, so that subtracting it shows.
     found = {"x": normal(*shape) + 1, "residual": normal(*shape)}
     found |= {"gamma": normal(width), "beta": normal(width)}
-    return {n: found[n].to(device, dtype) for n in found if n == "x" or n in roles}
+    each = shape[0], *[1] * (len(shape) - 2), shape[-1]
+    found |= {"gate": 2 * normal(*shape), "scale": normal(*each) / 2, "shift": normal(*each)}
+    found = {n: found[n].to(device, dtype) for n in found if n == "x" or n in roles}
+    if "scale" in found and "shift" not in found:  # It is that of a quantized result.
+        found["scale"] = torch.full([1] * len(shape), 1 / 16, dtype=torch.float32, device=device)
+    return found
 
 
 def results_of(returned: Any) -> list[Any]:
     return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 
+def _values(operands: Operands, returned: Any) -> tuple[dict[int, Tensor], str, tuple[int, ...]]:
+    """The results of x's shape in float64, by their places. Codes are multiplied by their scale.
+
+    If there are codes, their type and the place of the scale, if it is returned, come too.
+    """
+    x, results = operands["x"], dict(enumerate(results_of(returned)))
+    tensors = {place: each.detach() for place, each in results.items() if isinstance(each, Tensor)}
+    found = {p: t.to("cpu", torch.float64) for p, t in tensors.items() if t.shape == x.shape}
+    per_row = [p for p, t in tensors.items() if t.shape[:-1] == x.shape[:-1] and p not in found]
+    for place in found:
+        if (to := str(tensors[place].dtype).removeprefix("torch.")) in CODES:
+            places = () if "scale" in operands else tuple(per_row[:1])
+            scale = tensors[places[0]] if places else operands.get("scale", torch.ones(()))
+            return found | {place: found[place] * scale.to("cpu", torch.float64)}, to, places
+    return found, "", ()
+
+
+def _candidates(operands: Operands, to: str) -> list[Op]:
+    fused = "add_" * ("residual" in operands)
+    if to:
+        return [find(f"{fused}quantized_rms_norm").given(to=to, static="scale" in operands)]
+    if "gate" in operands:
+        return [find("gated_rms_norm").given(gate_first=first) for first in (False, True)]
+    if "shift" in operands:
+        return [find("modulated_layer_norm")]
+    return [find(fused + name) for name in ("layer_norm", "rms_norm")]
+
+
 def closest(operands: Operands, returned: Any, eps: float, axis: int | None) -> Match | None:
     """The operation that best explains what a call returned. None if nothing has x's shape."""
-    results = {
-        place: result.detach().to("cpu", torch.float64)
-        for place, result in enumerate(results_of(returned))
-        if isinstance(result, Tensor) and result.shape == operands["x"].shape
-    }
+    results, to, of_scale = _values(operands, returned)
     wide = {name: tensor.detach().to("cpu", torch.float64) for name, tensor in operands.items()}
     total, fused = wide["x"] + wide.get("residual", 0), "residual" in operands
     places = sorted(results, key=lambda place: _distance(results[place], total))[:fused]
     found = []
-    for name in ("layer_norm", "rms_norm"):
-        op = find("add_" * fused + name).given(axis=axis)
+    for op in _candidates(operands, to):
+        if axis is not None and op.has_step:
+            continue
+        op = op.given(axis=axis)
         op = op.given(bias="beta" in operands) if "gamma" in operands else op.given(affine=False)
         for place in results.keys() - places:
             for form in _with_offsets(op, wide, results[place], eps):
                 distance = _distance(results[place], formula(form, wide, eps))
-                found.append(Match(form, distance, (place, *places)))
+                found.append(Match(form, distance, (place, *of_scale, *places)))
     return min(found, key=lambda match: match.misfit, default=None)
 
 
@@ -85,24 +118,26 @@ def _with_offsets(op: Op, operands: Operands, y: Tensor, eps: float) -> list[Op]
     """The usual offsets, and any other that explains y all but exactly."""
     if "gamma" not in operands:
         return [op]
-    xhat, plain = _normalised(op, operands, eps), formula(op, operands, eps)
+    plain = formula(op, operands, eps)
+    xhat = formula(op.given(offset=1.0), operands, eps) - plain
     fitted = round(float(((y - plain) * xhat).sum() / xhat.square().sum()), 2)
     exact = abs(fitted) < 100 and _distance(y, plain + fitted * xhat) < 1e-5
     return [op.given(offset=offset) for offset in (0.0, 1.0, *[fitted] * exact)]
 
 
-def _normalised(op: Op, operands: Operands, eps: float) -> Tensor:
-    axis, x = op.axis or -1, operands["x"] + operands.get("residual", 0)
-    deviation = x - x.mean(axis, keepdim=True) if op.centred else x
-    return deviation * (deviation.square().mean(axis, keepdim=True) + eps).rsqrt()  # type: ignore[no-any-return]
-
-
 def formula(op: Op, operands: Operands, eps: float) -> Tensor:
     """y, from float64 operands. A beta is added even to an RMSNorm."""
-    y = _normalised(op, operands, eps).movedim(op.axis or -1, -1)
-    if "gamma" in operands:
-        y = y * (op.offset + operands["gamma"])
-    return (y + operands.get("beta", 0)).movedim(-1, op.axis or -1)  # type: ignore[no-any-return]
+
+    def norm(x: Tensor) -> Tensor:
+        x = x.movedim(op.axis or -1, -1)
+        deviation = x - x.mean(-1, keepdim=True) if op.centred else x
+        y = deviation * (deviation.square().mean(-1, keepdim=True) + eps).rsqrt()
+        if "gamma" in operands:
+            y = y * (op.offset + operands["gamma"])
+        return (y + operands.get("beta", 0)).movedim(-1, op.axis or -1)  # type: ignore[no-any-return]
+
+    y: Tensor = torch_steps.around(op, operands, operands["x"] + operands.get("residual", 0), norm)
+    return y
 
 
 def misfit(op: Op, operands: Operands, y: Tensor, eps: float) -> float:
@@ -122,10 +157,10 @@ def measured_eps(call: Call, operands: Operands, match: Match) -> float:
     op, dtype = match.op, operands["x"].dtype
     for power in range(0, 5 if dtype == torch.float16 else 16, 2):
         small = dict(operands)
-        for name in small.keys() - {"gamma"}:
-            small[name] = small[name] * (name != "beta") * 10.0**-power
+        for name in small.keys() & {"x", "residual", "beta", "shift"}:
+            small[name] = small[name] * (name in ("x", "residual")) * 10.0**-power
         wide = {name: tensor.to("cpu", torch.float64) for name, tensor in small.items()}
-        y = results_of(call(small))[match.places[0]].detach().to("cpu", torch.float64)
+        y = _values(small, call(small))[0][match.places[0]]
         if y.norm() < formula(op, wide, 0.0).norm() / 2:
             return _plainest(_eps_for(float(y.norm()), op, wide), torch.finfo(dtype).eps)
     return 0.0

@@ -36,6 +36,9 @@ def backend(**keywords: Unpack[Keywords]) -> Callable[[Any], Any]:
         offset: Its scale is `offset + gamma`.
         bias: False if it has no beta.
         residual: "float32" if it keeps the residual stream in that dtype.
+        gate_first: True if it normalises `x * silu(gate)`.
+        to: "int8" if it quantizes to that type.
+        static: True if it is given its scale, after gamma, and returns none.
         eps: The one eps that it computes with.
         overwrites: The operands that it may write to, and may return.
         strided: False if every operand must be contiguous.

@@ -19,6 +19,10 @@ _USUAL_NAMES = {
     "residual": "residual r res skip",
     "gamma": "gamma weight weights w g scale",
     "beta": "beta bias b shift",
+    "gate": "gate g z",
+    "scale": "scale",
+    "shift": "shift",
+    "group": "group_size",
     "eps": "eps e epsilon variance_epsilon",
     "shape": "normalized_shape",
     "width": "width dim dims ndim d n d_model hidden_size hidden_dim embed_dim embedding_dim size "

@@ -15,7 +15,7 @@ from normops.arrays import Array
 from normops.errors import UnsupportedError
 from normops.interface import Operands
 from normops.operations import Op
-from normops.peers.torch_eager import gamma_or_neutral, leaf
+from normops.peers.torch_eager import gamma_or_neutral, leaf, step_operands
 
 # What torch says of code that was written for inference alone.
 _NO_DERIVATIVE = re.compile("not implemented|no autograd formula|modified by an inplace operation")
@@ -35,8 +35,8 @@ def bind_backward(
     without_gamma = _bind(function, op, operands, None, declared)
 
     def both() -> Any:
-        dx, *dbeta = without_gamma()
-        return dx, gradients()[1], *dbeta
+        others, place = without_gamma(), op.outputs.index("dgamma")
+        return *others[:place], gradients()[place], *others[place:]
 
     return both
 
@@ -65,11 +65,11 @@ def _bind(
     if len(results) != len(forward.outputs) or not all(isinstance(r, Tensor) for r in results):
         raise TypeError(f"the forward pass must return the tensors {', '.join(forward.outputs)}")
     if not results[0].requires_grad or results[0].grad_fn in filter(None, untouched):
-        if (x := operands["x"]).numel():
+        if operands["x"].numel():
             raise _no_backward("its result is not attached to its inputs")
         # Returning early without rows is fine, if one row has a gradient.
-        shape = [size or 1 for size in x.shape]
-        rows = {name: operands[name].new_ones(shape) for name in op.inputs if name != "gamma"}
+        present = {name: a for name, a in operands.items() if a is not None and name != "gamma"}
+        rows = {name: a.new_ones([size or 1 for size in a.shape]) for name, a in present.items()}
         _bind(function, op, rows, gamma, declared)()
     upstream = operands["dy"], operands.get("dresidual")
     attached = [pair for pair in zip(results, upstream, strict=False) if pair[0].requires_grad]
@@ -101,6 +101,9 @@ def _no_backward(cause: str) -> UnsupportedError:
 
 def _forward_operands(op: Op, operands: Mapping[str, Array], gamma: Array) -> Operands:
     """Operands of the forward `op`, in order, for which exactly the backward's x is normalised."""
+    if op.has_step:
+        found = step_operands(op, operands, gamma)
+        return {name: found[name] for name in op.inputs}
     normalised, data = operands["x"], operands["dy"].dtype
     found = {"x": normalised, "gamma": gamma}
     if op.fused:

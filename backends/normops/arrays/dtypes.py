@@ -1,4 +1,4 @@
-"""The four floating-point types, by name."""
+"""The four floating-point types, and the two types of quantized results, by name."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -9,20 +9,22 @@ import numpy as np
 from normops.runtime import import_module
 
 _NAMES = ("float64", "float32", "float16", "bfloat16")
+CODES = ("float8_e4m3fn", "int8")
 
 
 @functools.cache
-def _dtype(name: str) -> np.dtype[Any]:
-    if name not in _NAMES:
-        raise KeyError(name)
-    if name == "bfloat16":
+def dtype_named(name: str) -> np.dtype[Any]:
+    """One of `DTYPES` or of `CODES`."""
+    if name in ("bfloat16", "float8_e4m3fn"):
         import_module("ml_dtypes")  # It teaches NumPy the name, and takes half a second.
     return np.dtype(name)
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
     def __getitem__(self, name: str) -> np.dtype[Any]:
-        return _dtype(name)
+        if name not in _NAMES:
+            raise KeyError(name)
+        return dtype_named(name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(_NAMES)
@@ -40,5 +42,5 @@ def accumulator(*dtypes: str) -> str:
 
 
 def finfo(dtype: Any) -> Any:
-    """NumPy's, which does not know bfloat16."""
+    """NumPy's, which does not know bfloat16 or float8."""
     return (import_module("ml_dtypes") if np.dtype(dtype).kind == "V" else np).finfo(dtype)

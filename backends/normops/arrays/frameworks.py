@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -58,6 +60,11 @@ class Framework(ABC):
     @abstractmethod
     def address(self, array: Array) -> int: ...
 
+    @property
+    def module(self) -> Any:
+        """The library itself. All have `exp`, `zeros_like` and `broadcast_to`."""
+        return sys.modules[self.name]
+
     def ordinary_allocator(
         self, shape: tuple[int, ...], dtype: str, device: str
     ) -> Callable[[], Array]:
@@ -87,6 +94,10 @@ class Framework(ABC):
     def missing(self, device: str) -> str | None:
         """Why this framework cannot use `device` here."""
         return None if device == "cpu" else f"{self.name} arrays cannot be on {device}"
+
+    def on(self, device: str) -> contextlib.AbstractContextManager[Any]:
+        """A context in which the library's own operators can work on that device's arrays."""
+        return contextlib.nullcontext()
 
     def stream(self, device: str) -> Callable[[], int]:
         """A function that returns the handle of the current stream on a GPU such as "cuda:0"."""
@@ -130,6 +141,11 @@ def share(array: Array, source: Framework, target: Framework) -> Array:
     if source is target or array is None:
         return array
     return source.lend(array, target)
+
+
+def poison(array: Array) -> None:
+    """Fill an array with NaN, or an unlikely code, so that what is not written shows."""
+    array[...] = {"int8": -128, "uint8": 255}.get(str(array.dtype).removeprefix("torch."), math.nan)
 
 
 def dtype_error(name: str, dtype: object) -> TypeError:

@@ -22,8 +22,11 @@ def signature(
 
     The key holds the options' types too, since True and 1.0 are equal to 1 in a dictionary.
     """
-    arrays = *map(operands.get, names), out
-    return *[a is None or signatures[type(a)](a) for a in arrays], *map(type, options)
+    key = [out is None or signatures[type(out)](out), *map(type, options)]
+    for name in names:
+        array = operands.get(name)
+        key.append(array is None or signatures[type(array)](array))
+    return tuple(key)
 
 
 fingerprint: Callable[..., Hashable] = signature

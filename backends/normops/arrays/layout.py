@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
-from normops.arrays.dtypes import DTYPES
+from normops.arrays.dtypes import dtype_named
 
 Array: TypeAlias = Any
 """A NumPy array, a torch tensor or a CuPy array."""
@@ -25,7 +25,7 @@ class Layout:
 
     @property
     def itemsize(self) -> int:
-        return DTYPES[self.dtype].itemsize
+        return dtype_named(self.dtype).itemsize
 
     @property
     def contiguous(self) -> bool:
@@ -55,8 +55,14 @@ class Layout:
         shape, strides = (tuple(own[axis] for axis in order) for own in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
+    def broadcast_to(self, shape: tuple[int, ...]) -> Layout:
+        """That of a view with this shape, in which axes of size 1 are repeated."""
+        own = [(1, 0)] * len(shape) + [*zip(self.shape, self.strides, strict=True)]
+        pairs = zip(own[-len(shape) :], shape, strict=True)
+        return replace(self, shape=shape, strides=tuple(s * (n == to) for (n, s), to in pairs))
+
     def dense(self, dtype: str) -> Layout:
         """That of a contiguous copy in `dtype`."""
-        shape, itemsize = self.shape, DTYPES[dtype].itemsize
+        shape, itemsize = self.shape, dtype_named(dtype).itemsize
         strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return Layout(shape, strides, dtype, self.device)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from normops import pool
-from normops.arrays.dtypes import DTYPES
+from normops.arrays.dtypes import CODES, DTYPES, dtype_named
 from normops.arrays.frameworks import Framework, dtype_error
 from normops.arrays.layout import Array, Layout
 from normops.runtime import import_module
@@ -42,7 +42,7 @@ class NumpyArrays(Framework):
             raise ValueError(
                 f"{name} must be rectangular, but its nested lists are ragged"
             ) from error
-        if _name(array.dtype) in DTYPES:
+        if _name(array.dtype) in DTYPES or (name == "out" and _name(array.dtype) in CODES):
             return array
         if array.dtype.kind in "biu":
             return array.astype(np.float64)
@@ -60,13 +60,14 @@ class NumpyArrays(Framework):
         return np.ndarray(layout.shape, buffer.dtype, buffer, offset, layout.strides)
 
     def allocator(self, shape: tuple[int, ...], dtype: str, device: str) -> Callable[[], Array]:
-        size = math.prod(shape) * DTYPES[dtype].itemsize
+        kind = dtype_named(dtype)
+        size = math.prod(shape) * kind.itemsize
         if size < pool.SMALLEST:
-            return functools.partial(np.empty, shape, DTYPES[dtype])
-        return functools.partial(pool.empty, shape, DTYPES[dtype], size)
+            return functools.partial(np.empty, shape, kind)
+        return functools.partial(pool.empty, shape, kind, size)
 
     def dense(self, array: Array, dtype: str) -> Array:
-        return array.astype(DTYPES[dtype], order="C")
+        return array.astype(dtype_named(dtype), order="C")
 
     def address(self, array: Array) -> int:
         return int(array.ctypes.data)

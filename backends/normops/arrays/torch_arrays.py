@@ -13,14 +13,16 @@ import torch
 from numpy.typing import NDArray
 
 from normops import pool
-from normops.arrays.dtypes import DTYPES
+from normops.arrays.dtypes import CODES, DTYPES, dtype_named
 from normops.arrays.frameworks import Framework, dtype_error
 from normops.arrays.layout import Array, Layout
 from normops.errors import NoMemoryBehindError
 from normops.runtime import huge_pages
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
-_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+_NAMES = {getattr(torch, name): name for name in (*DTYPES, *CODES)}
+_AS_INTEGERS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}
+"""torch and NumPy exchange these types only as integers of their size."""
 _GRADIENTS = ("dy", "dresidual")
 _C: Any = torch._C
 
@@ -69,7 +71,7 @@ class TorchArrays(Framework):
             # A zero tensor has no memory, and a negated view keeps its sign in a flag.
             if value._is_zerotensor() or value.is_neg():
                 value = value.clone()
-        if value.dtype in _NAMES:
+        if (dtype := _NAMES.get(value.dtype, "")) in DTYPES or (name == "out" and dtype in CODES):
             return value
         if value.is_complex() or value.is_floating_point() or value.is_quantized:
             raise dtype_error(name, value.dtype)
@@ -98,25 +100,28 @@ class TorchArrays(Framework):
     def to_numpy(self, array: Array) -> NDArray[Any]:
         if not _in_memory(array):
             raise NoMemoryBehindError  # torch would return an array of arbitrary values.
-        if array.dtype == torch.bfloat16:
-            bits = array.detach().resolve_neg().view(torch.int16)
-            return np.asarray(bits.numpy(force=True)).view(DTYPES["bfloat16"])
+        if array.dtype in _AS_INTEGERS:
+            bits = array.detach().resolve_neg().view(_AS_INTEGERS[array.dtype])
+            return np.asarray(bits.numpy(force=True)).view(dtype_named(_NAMES[array.dtype]))
         return np.asarray(array.numpy(force=True))
 
     def view(self, buffer: Array, layout: Layout, offset: int) -> Array:
         strides = [stride // layout.itemsize for stride in layout.strides]
-        return buffer.as_strided(layout.shape, strides, offset // layout.itemsize)
+        return buffer.as_strided(
+            layout.shape, strides, buffer.storage_offset() + offset // layout.itemsize
+        )
 
     def allocator(self, shape: tuple[int, ...], dtype: str, device: str) -> Callable[[], Array]:
-        size = math.prod(shape) * DTYPES[dtype].itemsize
+        kind = dtype_named(dtype)
+        size = math.prod(shape) * kind.itemsize
         if device == "cpu" and size >= pool.SMALLEST_TENSOR:
-            return lambda: _wrap(pool.empty(shape, DTYPES[dtype], size))
+            return lambda: _wrap(pool.empty(shape, kind, size))
         return self.ordinary_allocator(shape, dtype, device)
 
     def ordinary_allocator(
         self, shape: tuple[int, ...], dtype: str, device: str
     ) -> Callable[[], Array]:
-        kind = TORCH_DTYPES[dtype]
+        kind = getattr(torch, dtype)
         empty = partial(torch.empty, *shape, dtype=kind, device=torch.device(device))
         size = math.prod(shape) * kind.itemsize
         if device != "cpu" or size < huge_pages.SMALLEST:
@@ -137,10 +142,9 @@ class TorchArrays(Framework):
         return view if view.requires_grad else view.detach()
 
     def dense(self, array: Array, dtype: str) -> Array:
-        return array.to(TORCH_DTYPES[dtype], memory_format=torch.contiguous_format, copy=True)
+        return array.to(getattr(torch, dtype), memory_format=torch.contiguous_format, copy=True)
 
-    def address(self, array: Array) -> int:
-        return int(array.data_ptr())
+    address: Any = staticmethod(torch.Tensor.data_ptr)
 
     def missing(self, device: str) -> str | None:
         if device == "cpu" or torch.cuda.is_available():
@@ -151,7 +155,7 @@ class TorchArrays(Framework):
 
     def stream(self, device: str) -> Callable[[], int]:
         index = int(device.partition(":")[2])
-        return lambda: torch.cuda.current_stream(index).cuda_stream
+        return partial(_C._cuda_getCurrentRawStream, index)  # As Triton gets it.
 
     def tracks_gradient(self, array: Array) -> bool:
         return bool(array.requires_grad) and torch.is_grad_enabled()
@@ -171,8 +175,9 @@ class TorchArrays(Framework):
 
 
 def _wrap(array: NDArray[Any]) -> torch.Tensor:
-    if array.dtype.kind == "V":  # bfloat16
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.kind == "V":  # bfloat16 or float8
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(torch.bfloat16 if array.itemsize == 2 else torch.float8_e4m3fn)
     return torch.from_numpy(array)
 
 

@@ -6,9 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from normops.arrays import Array, Framework, Layout, frameworks
 from normops.interface import Backend, Operands, Problem
-from normops.operations import Dtype, Op
+from normops.operations import Dtype, Op, Shape
 from normops.operations.options import real_number
 
 
@@ -42,7 +44,8 @@ def accept(op: Op, given: Mapping[str, Any]) -> tuple[Framework, Operands]:
         elif value is not None:
             value = _beside_x(name, value, framework, device)
         elif operand.neutral is None:
-            raise TypeError(f"{name} must be an array of x's shape, got None")
+            shape = " of x's shape" * operand.like_x
+            raise TypeError(f"{name} must be an array{shape}, got None")
         operands[name] = value
     return framework, operands
 
@@ -68,6 +71,9 @@ def check_layouts(problem: Problem) -> None:
     for name, layout in problem.layouts.items():
         if op.operand(name).per_column:
             _check_per_column(name, layout, problem)
+            continue
+        if not op.operand(name).like_x:
+            _check_broadcast(name, layout, x, op.operand(name).shape)
             continue
         others: tuple[str, ...] = ()
         if op.operand(name).dtype is not op.operand("x").dtype:  # One is data, and one the stream.
@@ -100,6 +106,43 @@ def _check_per_column(name: str, layout: Layout, problem: Problem) -> None:
         )
 
 
+def _check_broadcast(name: str, layout: Layout, x: Layout, rule: Shape) -> None:
+    shape, rank, per_row = layout.shape, len(x.shape), rule is Shape.PER_ROW
+    if per_row:
+        shape = (1,) * (rank - len(shape)) + shape
+    fits = len(shape) == rank and shape[-1] == (1 if per_row else x.shape[-1])
+    if not (fits and all(own in (1, size) for own, size in zip(shape, x.shape, strict=True))):
+        usual = (*x.shape[:1], *[1] * (rank - 2), x.shape[-1])[-rank:]
+        wanted = f"one value, or the shape {(*x.shape[:-1], 1)}" if per_row else f"shape {usual}"
+        raise ValueError(
+            f"{name} must have {wanted}{'' if per_row else ' or that of x'}, "
+            f"to match x of shape {x.shape}; got {layout.shape}"
+        )
+    if per_row and layout.dtype != "float32":
+        raise TypeError(f"{name} must be float32, got {layout.dtype}")
+
+
+def static_scale(scale: Any, x: Any) -> Array:
+    """A quantized result's given scale, as a float32 array beside x."""
+    if type(scale) is type(x) and str(scale.dtype) in ("float32", "torch.float32"):
+        return scale
+    framework = frameworks.of(x)
+    device = framework.layout(framework.accept("x", x)).device
+    if (
+        isinstance(scale, list | tuple)
+        or getattr(scale, "shape", None)
+        or hasattr(scale, "data_ptr")
+    ):
+        return framework.dense(_beside_x("scale", scale, framework, device), "float32")
+    return framework.from_numpy(np.array(check_scale(scale), np.float32), device)
+
+
+def check_scale(scale: Any) -> float:
+    if not 2.0**-149 <= (number := real_number("scale", scale)) <= 3.4e38:
+        raise ValueError(f"scale must be above zero, and within float32's range; got {scale!r}")
+    return number
+
+
 def _check_like_x(name: str, layout: Layout, x: Layout, other_dtypes: tuple[str, ...] = ()) -> None:
     if layout.shape != x.shape:
         raise ValueError(f"{name} must have x's shape, {x.shape}; got {layout.shape}")
@@ -108,12 +151,16 @@ def _check_like_x(name: str, layout: Layout, x: Layout, other_dtypes: tuple[str,
         raise TypeError(f"{name} must have x's dtype, {allowed}; got {layout.dtype}")
 
 
-def accept_out(out: Any, framework: Framework, x: Layout) -> Array:
-    """`out` as a plain array, if a result like `x` can be written to it. It may be a copy."""
+def accept_out(out: Any, framework: Framework, x: Layout, op: Op) -> Array:
+    """`out` as a plain array, if the first result can be written to it. It may be a copy."""
     if frameworks.of(out) is not framework or not isinstance(out, tuple(framework.signatures)):
         raise TypeError(f"out must be a {framework.name} array like x, got {type(out).__name__}")
     plain = framework.accept("out", out)
     layout = framework.layout(out)
+    if op.quantized:
+        x = x.dense(op.dtype_of("q", x.dtype))
+        if layout.dtype != x.dtype:
+            raise TypeError(f"out must have the dtype {x.dtype}; got {layout.dtype}")
     _check_like_x("out", layout, x)
     if layout.device != x.device:
         raise ValueError(f"out must be on x's device, {x.device}, but is on {layout.device}")

@@ -87,7 +87,7 @@ def _first_call(
     if converted or list(map(type, options)) != list(map(type, form.values)):
         return run(op, operands, eps, form.values, out, backend, route)
     if out is not None:
-        plain = arguments.accept_out(out, framework, framework.layout(operands["x"]))
+        plain = arguments.accept_out(out, framework, framework.layout(operands["x"]), form)
         if plain is not out:  # A subclass, such as a memmap, or a negated view.
             out[...], *others = unpack(run(op, operands, eps, options, plain, backend, route))
             return pack([out, *others])
@@ -159,7 +159,8 @@ def _into_out(kernel: Kernel, problem: Problem, direct: bool) -> Kernel:
         framework.check_writable(out)
         results = kernel(operands, eps, out if direct else None)
         if not direct:
-            out[...] = results if single else results[0]
+            with framework.on(problem.x.device):
+                out[...] = results if single else results[0]
         return out if single else (out, *results[1:])
 
     return into_out

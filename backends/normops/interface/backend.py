@@ -31,7 +31,7 @@ class Backend(ABC):
     ops: tuple[str, ...] = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
     """Names, or labels such as "rms_norm:offset=1" for one form alone. The default never grows."""
     options: tuple[str, ...] = ()
-    """Those that it takes with any value, of "axis", "offset" and "residual"."""
+    """Those that it takes with any value, of `operations.OPTIONS`."""
     directions: tuple[str, ...] = DIRECTIONS
     dtypes: tuple[str, ...] = tuple(DTYPES)
     devices: tuple[str, ...] = ("cpu",)

@@ -84,7 +84,7 @@ class Problem:
 
     @property
     def has_mixed_dtypes(self) -> bool:
-        """Whether gamma or beta has another dtype than the data."""
+        """Whether a parameter, such as gamma, has another dtype than the data."""
         return any(dtype != self.dtype for dtype in self._dtypes(Dtype.PARAMETER))
 
     @property
@@ -94,7 +94,7 @@ class Problem:
 
     @property
     def parameter_dtype(self) -> str:
-        """One type that holds gamma, beta and the offset: the data's, or else an accumulator."""
+        """One type that holds the parameters and the offset: the data's, or else an accumulator."""
         if float(np.float32(self.offset)) != self.offset:
             return "float64"
         dtypes = {self.dtype, self.gradient_dtype, *self._dtypes(Dtype.PARAMETER)}
@@ -102,17 +102,8 @@ class Problem:
 
     def results(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and dtype of each result."""
-        gamma = self.layouts.get("gamma")
-        per_column = gamma.shape if gamma else self.normalised_shape
-        dtypes = {
-            Dtype.DATA: self.dtype,
-            Dtype.STREAM: self.stream_dtype,
-            Dtype.PARAMETER: self.gradient_dtype,
-        }
-        return {
-            result.name: (per_column if result.per_column else self.x.shape, dtypes[result.dtype])
-            for result in self.op.results
-        }
+        given = {name: (layout.shape, layout.dtype) for name, layout in self.layouts.items()}
+        return {n: self.op.result_like(n, given, self.normalised_shape) for n in self.op.outputs}
 
     def allocators(self) -> list[Callable[[], Array]]:
         """For each result, a function that returns a new, contiguous, unfilled array for it."""

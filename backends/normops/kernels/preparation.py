@@ -8,7 +8,7 @@ from typing import Any
 
 from normops.arrays import Array, Layout
 from normops.interface import Kernel, Operands, Problem
-from normops.operations import PARAMETERS
+from normops.operations import Shape
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,18 @@ def _leading_axes(layouts: Sequence[Layout]) -> list[tuple[int, tuple[int, ...]]
 
 
 def _like_x(problem: Problem) -> dict[str, Layout]:
-    """The operands and results that have x's shape."""
-    results = {name: problem.x.dense(dtype) for name, (_, dtype) in problem.results().items()}
-    layouts = {**problem.layouts, **results}
-    return {name: own for name, own in layouts.items() if not problem.op.operand(name).per_column}
+    """The operands and results that have x's shape, or are broadcast to it."""
+    return {
+        name: own.broadcast_to(problem.x.shape)
+        for name, own in all_layouts(problem).items()
+        if not problem.op.operand(name).per_column
+    }
+
+
+def all_layouts(problem: Problem) -> dict[str, Layout]:
+    """Of the operands that are present, and of the results."""
+    results = problem.results().items()
+    return {**problem.layouts, **{n: replace(problem.x, shape=s).dense(t) for n, (s, t) in results}}
 
 
 def is_scattered(problem: Problem) -> bool:
@@ -48,7 +56,7 @@ def is_scattered(problem: Problem) -> bool:
 
 
 def walks(problem: Problem) -> tuple[int, dict[str, Walk]]:
-    """The rows in a run, and the walk of each operand and result that has x's shape."""
+    """The rows in a run, and the walk of each operand and result that is not per column."""
     layouts, inner = _like_x(problem), problem.inner
     if problem.op.axis is not None:  # The rows of a run lie side by side.
         sizes = {name: layout.itemsize for name, layout in layouts.items()}
@@ -64,20 +72,27 @@ def densifying(
     plan: Callable[[Problem], Kernel],
     must_be_dense: Callable[[str, Layout], bool],
 ) -> Kernel:
-    """Plan for operands that are dense where they must be, with gamma and beta in one dtype."""
-    dtypes = {}
+    """Plan for operands that are dense where they must be, with the parameters in one dtype."""
+    op, framework, changed = problem.op, problem.framework, {}
     for name, layout in problem.layouts.items():
-        dtype = problem.parameter_dtype if name in PARAMETERS else layout.dtype
-        if dtype != layout.dtype or (not layout.contiguous and must_be_dense(name, layout)):
-            dtypes[name] = dtype
-    if not dtypes:
+        dtype = problem.parameter_dtype if name in op.parameters else layout.dtype
+        shape, rule = layout.shape, op.operand(name).shape
+        if rule in (Shape.PER_BATCH, Shape.PER_ROW) and is_scattered(problem):
+            shape = (*problem.x.shape[:-1], 1 if rule is Shape.PER_ROW else problem.width)
+        differs = (shape, dtype) != (layout.shape, layout.dtype)
+        if differs or (not layout.contiguous and must_be_dense(name, layout)):
+            changed[name] = replace(layout, shape=shape).dense(dtype)
+    if not changed:
         return plan(problem)
-    changed = {name: problem.layouts[name].dense(dtype) for name, dtype in dtypes.items()}
     prepared = replace(problem, layouts={**problem.layouts, **changed})
-    inner, dense, gradient_dtype = plan(prepared), problem.framework.dense, problem.gradient_dtype
+    inner, dense, gradient_dtype = plan(prepared), framework.dense, problem.gradient_dtype
+    dtypes = {name: layout.dtype for name, layout in changed.items()}
+    repeated = {n: own.shape for n, own in changed.items() if own.shape != problem.layouts[n].shape}
     narrow = problem.op.direction == "backward" and prepared.gradient_dtype != gradient_dtype
 
     def kernel(operands: Operands, eps: float, out: Array) -> Any:
+        for name, shape in repeated.items():
+            operands = operands | {name: framework.module.broadcast_to(operands[name], shape)}
         copies = {name: dense(operands[name], dtype) for name, dtype in dtypes.items()}
         results = inner(operands | copies, eps, out)
         if narrow:

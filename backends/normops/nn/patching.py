@@ -55,19 +55,19 @@ def unpatch(model: torch.nn.Module) -> int:
     return len(patched)
 
 
-def recognise(layer: torch.nn.Module, x: Tensor) -> Norm:
+def recognise(layer: torch.nn.Module, x: Tensor, gate: Tensor | None = None) -> Norm:
     """What a layer computes on x. Raises `NotSwappableError` with the reason, if `patch` would not
     run a kernel of ours for this call."""
     cls = _original(type(layer))
     _require_class_forward(layer)
-    if not layers.takes({"x": x}) or not x.numel():
+    if not layers.takes({"x": x, "gate": gate}) or not x.numel():
         raise NotSwappableError("normops has no kernel for such a tensor")
     if inspect.getattr_static(cls, "forward") in (*_TORCHS, *(each.forward for each in _LAYERS)):
         form = getattr(layer, "_form", (0.0, None))
         return layers.torchs_norm(layer, x, isinstance(layer, torch.nn.LayerNorm), form)
     recogniser = _recogniser(layer, cls)
     recogniser.of_any_input(layer)
-    return recogniser.of_call(layer, x)
+    return recogniser.of_call(layer, x, gate)
 
 
 def _modules(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -9,6 +9,8 @@ from typing import Any
 
 LARGEST_OFFSET = 1e18
 """Up to this, offset + gamma cannot overflow."""
+LARGEST_CODES = {"float8_e4m3fn": 448.0, "int8": 127.0}
+"""The types that a result can be quantized to, each with its largest number."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,19 @@ def _residual(value: Any) -> str | None:
     return value  # type: ignore[no-any-return]
 
 
-def _switch(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"bias and affine must be True or False, got {value!r}")
+def _to(value: Any) -> str:
+    if not isinstance(value, str) or value not in LARGEST_CODES:
+        raise ValueError(f"to must be {' or '.join(map(repr, LARGEST_CODES))}, got {value!r}")
     return value
+
+
+def _switch(name: str, default: bool, torch_type: str = "") -> Option:
+    def check(value: Any) -> bool:
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
+        return value
+
+    return Option(name, default, check, _parse_switch, torch_type)
 
 
 def _parse_switch(text: str) -> bool:
@@ -82,7 +93,13 @@ OFFSET = Option("offset", 0.0, _offset, float, "float")
 """The scale is offset + gamma."""
 RESIDUAL = Option("residual", None, _residual, str)
 """The dtype of the residual stream, where it is wider than that of the data."""
-BIAS = Option("bias", True, _switch, _parse_switch)
+BIAS = _switch("bias", True)
 """Without it, the operation has no beta and no dbeta."""
-AFFINE = Option("affine", True, _switch, _parse_switch)
+AFFINE = _switch("affine", True)
 """Without it, the operation has neither gamma nor beta, nor their gradients."""
+GATE_FIRST = _switch("gate_first", False, "bool")
+"""With it, x * silu(gate) is normalised. Without it, the result is multiplied by silu(gate)."""
+TO = Option("to", "float8_e4m3fn", _to, str, "str")
+"""The type of a quantized result."""
+STATIC = _switch("static", False)
+"""With it, a quantized result's scale is an operand. Without it, each row's is a result."""

@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from normops.arrays import Array, accumulator, frameworks
+from normops.interface import Problem
 from normops.operations import Op
 from normops.peers.torch_eager import TorchBackend, forward_call, gamma_or_neutral
 
@@ -18,7 +19,7 @@ _COMPILER = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
 
 
 class TorchCompileBackend(TorchBackend):
-    options = ()
+    options = ("gate_first", "to", "static")
     differentiable = False
     by_default = False
     compile_seconds = 120.0
@@ -31,6 +32,11 @@ class TorchCompileBackend(TorchBackend):
             return f"Inductor needs a C++ compiler: install {compiler}, or name another in CXX"
         return super().unavailable(device)
 
+    def unsupported(self, problem: Problem) -> str | None:
+        if problem.op.has_step and problem.op.direction == "backward":
+            return f"takes {problem.op.name} forward only"
+        return super().unsupported(problem)
+
     def bind(
         self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
     ) -> Callable[[], Any]:
@@ -40,7 +46,7 @@ class TorchCompileBackend(TorchBackend):
         layouts = tuple((name, frameworks.get("torch").layout(a)) for name, a in given.items())
         function, x = _compiled(op, eps, (layouts, torch.get_num_threads())), given["x"]
         if op.direction == "forward":
-            return functools.partial(function, *map(given.get, ("x", "residual", "gamma", "beta")))
+            return functools.partial(function, *map(given.get, op.inputs))
         others = gamma_or_neutral(op, given), given.get("dresidual"), *_statistics(op, x, eps)
         return functools.partial(function, given["dy"], x, *others)
 
@@ -49,9 +55,8 @@ class TorchCompileBackend(TorchBackend):
 def _compiled(op: Op, eps: float, case: Hashable) -> Any:
     import torch
 
-    def forward(x: Array, residual: Array, gamma: Array, beta: Array) -> Any:
-        operands = {"x": x, "residual": residual, "gamma": gamma, "beta": beta}
-        return forward_call(op, operands, eps)()
+    def forward(*operands: Array) -> Any:
+        return forward_call(op, dict(zip(op.inputs, operands, strict=True)), eps)()
 
     def backward(dy: Array, x: Array, gamma: Array, dresidual: Array, *saved: Array) -> Any:
         aten, shape, wanted = torch.ops.aten, x.shape[-1:], [True] * len(op.outputs)

@@ -8,14 +8,15 @@ from typing import Any
 
 from normops.arrays import Array, frameworks
 from normops.interface import Problem, Wrapper
-from normops.operations import PARAMETERS, Op
+from normops.operations import OP_NAMES, OPTIONS, PARAMETERS, Op, find, pack
 
 
 class TorchBackend(Wrapper):
     devices = ("cpu", "cuda")
     frameworks = ("torch",)
     requires: Mapping[str, str] = {"torch": "pip install torch"}
-    options: tuple[str, ...] = ("axis", "offset", "residual")
+    ops = OP_NAMES
+    options: tuple[str, ...] = OPTIONS
     differentiable = True
 
     def unavailable(self, device: str) -> str | None:
@@ -24,6 +25,12 @@ class TorchBackend(Wrapper):
     def unsupported(self, problem: Problem) -> str | None:
         data = problem.dtype
         given = {problem.layouts[name].dtype for name in PARAMETERS if name in problem.layouts}
+        if (
+            problem.op.modulated
+            and problem.op.direction == "backward"
+            and "gamma" not in problem.layouts
+        ):
+            given.add(data)  # That of the ones which stand for gamma.
         widened = given == {"float32"} and data.endswith("16") and problem.x.device == "cpu"
         cast = "residual" in problem.op.form and "float64" not in given
         if problem.op.centred and given - {data} and not (widened or cast):
@@ -40,6 +47,8 @@ class TorchBackend(Wrapper):
     ) -> Callable[[], Any]:
         if op.direction == "forward":
             return forward_call(op, operands, eps)
+        if op.has_step:
+            return _steps_by_autograd(op, operands, eps)
         dy, x, gamma = operands["dy"], operands["x"], gamma_or_neutral(op, operands)
         if op.centred and not op.form:
             gradients = _layer_norm_backward(dy, x, gamma, eps)
@@ -63,6 +72,8 @@ def forward_call(op: Op, operands: Mapping[str, Array], eps: float) -> Callable[
     """The call to `torch.nn.functional`, with its arguments ready."""
     from torch.nn import functional
 
+    if op.has_step:
+        return _with_steps(op, operands, eps)
     x, gamma, beta = operands["x"], operands.get("gamma"), operands.get("beta")
     normalise: Callable[..., Array] = functional.layer_norm if op.centred else functional.rms_norm
     arguments = ((x.shape[-1],), gamma, *[beta] * op.centred, eps)
@@ -93,6 +104,44 @@ def _in_form(op: Op, dtype: Any) -> Callable[..., Array]:
         return normalise(x, shape, gamma, beta, eps, op.centred, offset, axis).to(dtype)
 
     return steps
+
+
+def _with_steps(op: Op, operands: Mapping[str, Array], eps: float) -> Callable[[], Any]:
+    from normops.peers import torch_steps
+
+    x, gamma, beta = operands["x"], operands.get("gamma"), operands.get("beta")
+    normalise, residual = _in_form(op, x.dtype), operands.get("residual")
+
+    def steps() -> Any:
+        total = x if residual is None else x + residual
+        y = torch_steps.around(op, operands, total, lambda s: normalise(s, gamma, beta, eps))
+        if not op.quantized:
+            return y if y.dtype == x.dtype else y.to(x.dtype)
+        return pack([*torch_steps.quantize(op, y, operands.get("scale")), *[total] * op.fused])
+
+    return steps
+
+
+def _steps_by_autograd(op: Op, operands: Mapping[str, Array], eps: float) -> Callable[[], Any]:
+    import torch
+
+    forward = find(op.label)
+    with torch.inference_mode(False), torch.enable_grad():
+        given = step_operands(op, operands, gamma_or_neutral(op, operands))
+        leaves = {name: leaf(given[name]) for name in forward.inputs}
+        y = _with_steps(forward, leaves, eps)()
+    return partial(torch.autograd.grad, y, [*leaves.values()], operands["dy"], retain_graph=True)
+
+
+def step_operands(op: Op, operands: Mapping[str, Array], gamma: Array) -> dict[str, Array]:
+    """Those of the forward that belongs to this gated or modulated backward."""
+    found = {**operands, "gamma": gamma}
+    if op.modulated:  # No gradient depends on shift, and one that does should show.
+        found["shift"] = operands["scale"].new_full(operands["scale"].shape, 0.25)
+        if operands.get("beta") is None:
+            like = gamma_or_neutral(op, operands)
+            found["beta"] = like.new_zeros(like.shape)
+    return found
 
 
 def _layer_norm_backward(dy: Array, x: Array, gamma: Array, eps: float) -> Callable[[], Any]:

@@ -76,7 +76,7 @@ def traced(
             raise TypeError(f"out must be a torch array like x, got {type(out).__name__}")
         first = results[0]
         if out.shape != first.shape or out.dtype != first.dtype or out.device != first.device:
-            raise ValueError("out must have x's shape, dtype and device")
+            raise ValueError("out must have x's shape and device, and the result's dtype")
         results = [out.copy_(first), *results[1:]]
     return pack(results)
 

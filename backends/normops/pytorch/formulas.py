@@ -5,40 +5,75 @@ They compute in float64, so that the results agree with the kernels' at large of
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
 from normops.arrays import Array
 from normops.dispatch import arguments
 from normops.interface import Operands, Problem
 from normops.operations import Op
+from normops.peers import torch_steps
 
 
 def run(op: Op, given: Operands, eps: float) -> list[Tensor]:
     framework, operands = arguments.accept(op, given)
     arguments.check_layouts(Problem.of(op, framework, operands))
-    return (_forward if op.direction == "forward" else _backward)(op, eps, **operands)
+    backward = _gated_backward if op.gated else _modulated_backward if op.modulated else _backward
+    formula: Any = _forward if op.direction == "forward" else backward
+    return formula(op, eps, **operands)  # type: ignore[no-any-return]
 
 
-def _forward(
-    op: Op, eps: float, x: Array, gamma: Array, beta: Array = None, residual: Array = None
-) -> list[Tensor]:
-    total = x if residual is None else x + residual
-    rows = _Rows(op, total, eps)
-    y = rows.scale(rows.xhat, gamma)
-    if beta is not None:
-        y = y + rows.parameter(beta)
-    return [_laid_out(op, result, x) for result in (y.to(x.dtype), *[total] * op.fused)]
+def _forward(op: Op, eps: float, x: Array, gamma: Array, **others: Array) -> list[Tensor]:
+    total = x + others["residual"] if op.fused else x
+
+    def norm(source: Tensor) -> Tensor:
+        return _Rows(op, source, eps).affine(gamma, others.get("beta"))
+
+    wide = {
+        name: array.double() for name, array in others.items() if name not in ("beta", "residual")
+    }
+    y = torch_steps.around(op, wide, total, norm)
+    found = [y.to(x.dtype)]
+    if op.quantized:
+        found = torch_steps.quantize(op, y.detach(), others.get("scale"))
+    return [_laid_out(op, result, x) for result in (*found, *[total] * op.fused)]
 
 
 def _backward(
     op: Op, eps: float, dy: Array, x: Array, gamma: Array, dresidual: Array = None
 ) -> list[Tensor]:
     rows, dy = _Rows(op, x, eps), dy.double()
-    dx = rows.rstd * rows.project(rows.scale(dy, gamma))
+    dx = rows.input_gradient(dy, gamma)
     if dresidual is not None:
         dx = dx + dresidual
     sums = [rows.total(terms, gamma) for terms in (dy * rows.xhat, *[dy] * op.centred)]
     return [_laid_out(op, dx.to(x.dtype), x), *sums]
+
+
+def _gated_backward(op: Op, eps: float, dy: Array, x: Array, gate: Array, gamma: Array) -> Any:
+    dy, wide, gate = dy.double(), x.double(), gate.double()
+    silu, slope = gate * gate.sigmoid(), gate.sigmoid() * (1 + gate * (-gate).sigmoid())
+    rows = _Rows(op, wide * silu if op.gate_first else x, eps)
+    upstream = dy if op.gate_first else dy * silu
+    dx = rows.input_gradient(upstream, gamma)
+    dx, dsilu = (dx * silu, dx * wide) if op.gate_first else (dx, dy * rows.affine(gamma, None))
+    dgamma = rows.total(upstream * rows.xhat, gamma).to((x if gamma is None else gamma).dtype)
+    return [*(each.to(x.dtype).contiguous() for each in (dx, dsilu * slope)), dgamma]
+
+
+def _modulated_backward(
+    op: Op, eps: float, dy: Array, x: Array, scale: Array, gamma: Array, beta: Array
+) -> Any:
+    rows, dy = _Rows(op, x, eps), dy.double()
+    upstream = dy * (1 + scale.double())
+    of_steps = (each.sum_to_size(scale.shape) for each in (dy * rows.affine(gamma, beta), dy + 0))
+    return [
+        rows.input_gradient(upstream, gamma).to(x.dtype).contiguous(),
+        *(each.to(scale.dtype).contiguous() for each in of_steps),
+        rows.total(upstream * rows.xhat, gamma),
+        rows.total(upstream, gamma if beta is None else beta),
+    ]
 
 
 def _laid_out(op: Op, result: Tensor, x: Tensor) -> Tensor:
@@ -93,6 +128,13 @@ class _Rows:
 
     def scale(self, values: Tensor, gamma: Tensor | None) -> Tensor:
         return values if gamma is None else values * (self.offset + self.parameter(gamma))
+
+    def affine(self, gamma: Tensor | None, beta: Tensor | None) -> Tensor:
+        y = self.scale(self.xhat, gamma)
+        return y if beta is None else y + self.parameter(beta)
+
+    def input_gradient(self, dy: Tensor, gamma: Tensor | None) -> Tensor:
+        return self.rstd * self.project(self.scale(dy, gamma))
 
     def total(self, terms: Tensor, gamma: Tensor | None) -> Tensor:
         """The sum over all rows, in gamma's shape and dtype."""

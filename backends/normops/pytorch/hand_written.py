@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -38,8 +40,10 @@ class Formula:
 class Recogniser:
     """For the layers of one class. Those with the same attributes are examined only once."""
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: Any) -> None:
         self.cls = cls
+        self.takes_more = len(inspect.signature(cls.forward).parameters) > 2
+        """Whether its forward takes more than x, which may be a gate."""
         self.settings: Callable[[Any], Hashable] = lambda layer: ()
         """Gives the values of all the attributes that the class's forward has been seen to read."""
         self._attributes: list[str] = []
@@ -52,43 +56,45 @@ class Recogniser:
             numbers = [v[-1] if isinstance(v, tuple) and v else v for v in vars(layer).values()]
             widths = [*{n for n in numbers if type(n) is int and 1 < n < 1 << 17}, _ANY_WIDTH]
         reasons = []
-        for width in widths:
-            for axis, others in recogniser.SHAPES:
-                try:
-                    return self._formula(layer, len(others) + 1, axis, width)
-                except NotSwappableError as error:
-                    reasons.append(error)
+        ways = itertools.product((False, True)[: 1 + self.takes_more], widths, recogniser.SHAPES)
+        for gated, width, (axis, others) in ways:
+            try:
+                return self._formula(layer, len(others) + 1, axis, width, gated)
+            except NotSwappableError as error:
+                reasons.append(error)
         raise _most_telling(reasons)
 
-    def of_call(self, layer: Any, x: Tensor) -> Norm:
+    def of_call(self, layer: Any, x: Tensor, gate: Tensor | None = None) -> Norm:
         """What the layer computes on this very x. Its own forward is run once, and watched."""
-        reasons = []
+        reasons, given = [], {"x": x} if gate is None else {"x": x, "gate": gate}
+        if gate is not None and (gate is x or gate.shape != x.shape):
+            raise NotSwappableError("its second argument is no gate of x's shape")
         names = parameter_names(layer)
         for axis in (None, 1)[: min(2, x.ndim)]:
             width = x.shape[axis or -1]
             if all(layer._parameters[name].numel() == width for name in names):
                 try:
-                    formula = self._formula(layer, x.ndim, axis, width)
+                    formula = self._formula(layer, x.ndim, axis, width, gate is not None)
                     break
                 except NotSwappableError as error:
                     reasons.append(error)
         else:
             raise _most_telling(reasons)
         with torch.no_grad(), self._watching() as watch:
-            y = watching.run(layer, self.cls, x, layer._parameters, watch)
+            y = watching.run(layer, self.cls, given, layer._parameters, watch)
         if watch.steps != formula.steps or y.shape != x.shape:
             raise NotSwappableError("it takes other steps on this input")
         return Norm(formula.op, formula.eps, names, y.dtype, y.stride())
 
-    def _formula(self, layer: Any, rank: int, axis: int | None, width: int) -> Formula:
+    def _formula(self, layer: Any, rank: int, axis: int | None, width: int, gated: bool) -> Formula:
         shapes = tuple((n, p if p is None else p.shape) for n, p in layer._parameters.items())
-        others = *layer._modules, *layer._buffers
+        others = *layer._modules, *layer._buffers, gated
         found: Formula | str | None = None
         with contextlib.suppress(TypeError, AttributeError):
             found = self._found.get((self.settings(layer), shapes, others, rank, axis, width))
         if found is None:
             try:
-                found = self._examined(layer, rank, axis, width)
+                found = self._examined(layer, rank, axis, width, gated)
             except NotSwappableError as error:
                 found = str(error)
             if len(self._found) > _MOST_KEPT:
@@ -109,7 +115,9 @@ class Recogniser:
                 quick = operator.attrgetter(*names)
                 self.settings = quick if not watch.absent else functools.partial(_values, names)
 
-    def _examined(self, layer: Any, rank: int, axis: int | None, width: int) -> Formula:
+    def _examined(
+        self, layer: Any, rank: int, axis: int | None, width: int, gated: bool
+    ) -> Formula:
         names, own = parameter_names(layer), layer._parameters
         if width < 2:
             raise NotSwappableError("a width of 1 shows nothing")
@@ -123,11 +131,12 @@ class Recogniser:
             parameters = own | {name: given[role].view(own[name].shape) for name, role in pairs}
             with self._watching() as watch, torch.set_grad_enabled(recorded):
                 runs.append(watch)
-                return watching.run(layer, self.cls, given["x"], parameters, watch, training)
+                inputs = {name: given[name] for name in given if name in ("x", "gate")}
+                return watching.run(layer, self.cls, inputs, parameters, watch, training)
 
         # The caller's autocast, default device and hooks on saved tensors must not reach it.
         with _plain_eager_mode():
-            roles = ("gamma", "beta")[: len(names)]
+            roles = *("gamma", "beta")[: len(names)], *["gate"] * gated
             operands = recogniser.draw(roles, width, axis, _OTHER_SIZES[: rank - 1])
             y = call(operands, True, True)
             for training, recorded in [(True, False), (False, True), (False, False)]:

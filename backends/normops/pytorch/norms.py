@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,14 +27,17 @@ class Norm:
     strides: tuple[int, ...]
     """Both are those of the layer's own result."""
 
-    def operands(self, layer: Any, x: Tensor) -> Operands:
+    def operands(self, layer: Any, x: Tensor, gate: Tensor | None = None) -> Operands:
         parameters = (getattr(layer, name) for name in self.names)
-        return {"x": x} | dict(zip(PARAMETERS, parameters, strict=False))
+        inputs = {"x": x} if gate is None else {"x": x, "gate": gate}
+        return inputs | dict(zip(PARAMETERS, parameters, strict=False))
 
     def kernel(self, operands: Operands, backend: Backend | None = None) -> Kernel:
         """For operands laid out like these. Its result has the dtype and strides of the layer's."""
         op, x = self.op.whole, operands["x"]
-        wide = torch.promote_types(x.dtype, self.dtype)
+        dtypes = {name: operands[name].dtype for name in ("x", "gate") if name in op.inputs}
+        wide = functools.reduce(torch.promote_types, dtypes.values(), self.dtype)
+        narrow = [name for name, dtype in dtypes.items() if dtype != wide]
         like = torch.empty_strided(x.shape, self.strides, device="meta")
         axis, moved = op.axis or -1, False
         if op.axis is not None or not like.is_contiguous():
@@ -45,9 +49,9 @@ class Norm:
         shaped = [n for n in PARAMETERS[: len(self.names)] if operands[n].ndim > op.ndims]
 
         def prepared(given: Operands) -> Operands:
-            x = given["x"] if given["x"].dtype == wide else given["x"].to(wide)
-            found = {name: given[name].reshape(-1) for name in shaped}
-            return given | found | {"x": x.movedim(axis, -1) if moved else x}
+            found = given | {name: given[name].to(wide) for name in narrow}
+            found |= {name: given[name].reshape(-1) for name in shaped}
+            return found | {"x": found["x"].movedim(axis, -1)} if moved else found
 
         def finished(y: Tensor) -> Tensor:
             y = y.movedim(-1, axis) if moved else y
@@ -58,16 +62,23 @@ class Norm:
         ready = dict.fromkeys(op.inputs) | prepared(operands)
         ready = {name: a if a is None else FRAMEWORK.accept(name, a) for name, a in ready.items()}
         kernel = dispatch.plan(op, ready, None, backend, route)
-        if in_order and not (shaped or moved) and x.dtype == self.dtype:
+        if in_order and not (shaped or moved or narrow) and wide == self.dtype:
             return kernel
         return lambda given, eps, out: finished(kernel(prepared(given), eps, None))
 
-    def forward(self, layer: Any, x: Tensor, backend: Backend | None) -> Callable[[Tensor], Tensor]:
-        """What to call in place of the layer's forward, on inputs laid out like x."""
-        parameters = dict.fromkeys(self.op.whole.inputs) | self.operands(layer, x)
-        kernel, eps = self.kernel(parameters, backend), self.eps
-        del parameters["x"]
-        return lambda x: kernel({"x": x, **parameters}, eps, None)
+    def forward(
+        self, layer: Any, inputs: Sequence[Tensor], backend: Backend | None
+    ) -> Callable[..., Tensor]:
+        """What to call in place of the layer's forward, on an x and a gate laid out like these."""
+        operands = dict.fromkeys(self.op.whole.inputs) | self.operands(layer, *inputs)
+        kernel, eps = self.kernel(operands, backend), self.eps
+        parameters = {name: operands.get(name) for name in PARAMETERS}
+
+        def forward(*args: Tensor, **kwargs: Tensor) -> Any:
+            x, *gate = (*args, *kwargs.values())
+            return kernel({"x": x, "gate": gate[0] if gate else None, **parameters}, eps, None)
+
+        return forward
 
 
 def _same_order(a: Tensor, b: Tensor) -> bool:

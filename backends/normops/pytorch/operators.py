@@ -17,7 +17,7 @@ from normops.arrays import Array
 from normops.arrays.torch_arrays import FRAMEWORK
 from normops.dispatch import arguments
 from normops.interface import Backend, Operands
-from normops.operations import OPS, Dtype, Op, unpack
+from normops.operations import OPS, Op, unpack
 from normops.pytorch import formulas, gradients, modes
 
 Options = tuple[Any, ...]
@@ -29,7 +29,7 @@ def call(
 ) -> Any:
     """The results as a list. `backend` is a name or None."""
     tensors = [operands.get(name) for name in op.inputs]
-    return _OPERATORS[op.name, op.direction](*tensors, eps, *options, backend)
+    return _OPERATORS[op.name, op.direction, "static" in op.form](*tensors, eps, *options, backend)
 
 
 def needs_formulas(operands: Operands) -> bool:
@@ -56,22 +56,26 @@ def _schema(op: Op) -> str:
 
 def _unfilled(op: Op, operands: Operands, options: Options, **where: Any) -> list[Tensor]:
     """Tensors like the results. Sizes may be symbols here, so no `Problem` can describe them."""
-    x, gamma = operands["x"], operands["gamma"]
-    given = {option.name: value for option, value in zip(op.keywords, options, strict=True)}
-    models = {operand.dtype: operands[operand.name] for operand in op.operands}
-    models[Dtype.PARAMETER] = x if gamma is None else gamma
-    axis, found = given["axis"], []
+    x, form = operands["x"], arguments.in_form(op, options)
+    given = {
+        name: (tensor.shape, _name(tensor.dtype if tensor.is_floating_point() else torch.float64))
+        for name, tensor in operands.items()
+        if tensor is not None
+    }
+    normalised = x.shape[-form.ndims :] if form.axis is None else (x.shape[form.axis],)
+    order, found = torch.contiguous_format if form.axis is None else torch.preserve_format, []
     for result in op.results:
-        model = models[result.dtype]
-        dtype = model.dtype if model.is_floating_point() else torch.float64
-        if result.per_column:
-            normalised = x.shape[-given["ndims"] :] if axis is None else (x.shape[axis],)
-            shape = normalised if gamma is None else gamma.shape
-            found.append(x.new_empty(shape, dtype=dtype, **where))
-        else:
-            order = torch.contiguous_format if axis is None else torch.preserve_format
+        shape, name = form.result_like(result.name, given, normalised)
+        dtype = getattr(torch, name)
+        if result.like_x:
             found.append(torch.empty_like(x, dtype=dtype, memory_format=order, **where))
+        else:
+            found.append(x.new_empty(shape, dtype=dtype, **where))
     return found
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _with_strides_of(model: Tensor, result: Tensor) -> Tensor:
@@ -96,6 +100,10 @@ def _define(op: Op) -> Any:
         operands, eps, options, backend = split(given)
         with torch.no_grad():
             results = unpack(dispatch.run(op, operands, eps, options, None, backend, _UNRECORDED))
+        if op.modulated and op.direction == "backward":  # Autograd may give dy itself as dshift.
+            results = tuple(
+                r.clone() if r.data_ptr() == operands["dy"].data_ptr() else r for r in results
+            )
         if all(result.is_contiguous() for result in (operands["x"], *results)):
             return list(results)
         models = _unfilled(op, operands, options, device="meta")
@@ -111,12 +119,15 @@ def _define(op: Op) -> Any:
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         operands, eps, options, backend = split(inputs)
-        gradients.remember(ctx, gradients.Call(op, options, backend, call), eps, operands, output)
+        gradients.remember(
+            ctx, gradients.Call(op, options, backend, call), eps, operands, tuple(output)
+        )
 
     def differentiate(ctx: Any, incoming: list[Tensor]) -> tuple[Array, ...]:
         return *gradients.compute(ctx, *incoming), *[None] * (len(op.keywords) + 2)
 
-    name, schema = op.name + "_backward" * (op.direction == "backward"), _schema(op)
+    ending = "_backward" * (op.direction == "backward") + "_static" * ("static" in op.form)
+    name, schema = op.name + ending, _schema(op)
     kernel = torch.library.custom_op(
         f"normops::{name}_kernel", compute, mutates_args=(), schema=schema
     )
@@ -133,4 +144,6 @@ def composite(name: str, schema: str, function: Any) -> Any:
     return getattr(torch.ops.normops, name).default
 
 
-_OPERATORS = {key: _define(op) for key, op in OPS.items()}
+# A static scale is one more operand, and so makes an operator of its own.
+_FORMS = dict.fromkeys(form for op in OPS.values() for form in (op, op.given(static=True)))
+_OPERATORS = {(op.name, op.direction, "static" in op.form): _define(op) for op in _FORMS}

@@ -50,7 +50,11 @@ def _forward(original: Any, names: tuple[str, ...]) -> Callable[..., Any]:
         recogniser_for(original),
         (*names, "", "")[:2],
     )
-    input_name, inputs = list(inspect.signature(own).parameters)[1], ("x", "gamma", "beta")
+    taken, inputs = (
+        list(inspect.signature(own).parameters.values())[1:],
+        ("x", "gamma", "beta", "gate"),
+    )
+    most = 1 + recogniser.takes_more
     plans: dict[Hashable, tuple[Kernel | None, float]] = {}
     keys.signatures.update(FRAMEWORK.signatures)
     # `forward` below gets other globals, so it reaches all that it needs through these.
@@ -62,16 +66,20 @@ def _forward(original: Any, names: tuple[str, ...]) -> Callable[..., Any]:
         try:
             if not (layers.takes(operands) and x.ndim and x.numel()):
                 return None, 0.0
-            norm = recogniser.of_call(layer, x)
+            if operands["gate"] is not None and is_grad_enabled():
+                return None, 0.0  # Our backward for a gate is slower than autograd's.
+            norm = recogniser.of_call(layer, x, operands["gate"])
         except NotSwappableError:
             return None, 0.0
         return (norm.kernel(operands), norm.eps) if norm.names == names else (None, 0.0)
 
     def unusual(layer: Any, args: Any, kwargs: Any) -> Any:
         """Tracers, transforms and modes get the layer's own code. A compiler fuses that itself."""
-        if not args and list(kwargs) == [input_name]:
-            return forward(layer, kwargs[input_name])
-        if len(args) != 1 or kwargs or compiling() or modes.intercepted(*args, *layer.parameters()):
+        following = [p.name for p in taken[len(args) : most] if p.kind is p.POSITIONAL_OR_KEYWORD]
+        if kwargs and list(kwargs) == following[:1]:
+            return forward(layer, *args, *kwargs.values())
+        usual = 0 < len(args) <= most and not kwargs
+        if not usual or compiling() or modes.intercepted(*args, *layer.parameters()):
             return own(layer, *args, **kwargs)
         return forward(layer, *args, _plain=True)  # It is only a default device.
 
@@ -83,10 +91,14 @@ def _forward(original: Any, names: tuple[str, ...]) -> Callable[..., Any]:
         return plan
 
     def forward(self: Any, *args: Any, _plain: bool = False, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or compiling() or (any_active() and not _plain):
+        if kwargs or not 0 < len(args) <= most or compiling() or (any_active() and not _plain):
             return unusual(self, args, kwargs)
         held = self._parameters
-        operands = {"x": args[0], "gamma": held.get(gamma), "beta": held.get(beta)}
+        operands = {"x": args[0], "gamma": held.get(gamma), "beta": held.get(beta), "gate": None}
+        if len(args) > 1:
+            operands["gate"] = args[1]
+            if args[1] is None and taken[1].default is not None:
+                return own(self, *args)
         try:
             layouts = quick_keys.fingerprint(inputs, operands, None, ()) or quick_keys.signature(
                 inputs, operands, None, ()

@@ -10,7 +10,7 @@ import dis
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -29,6 +29,7 @@ _ARITHMETIC = _names(
     "square sqrt rsqrt reciprocal addcmul mean sum var std var_mean std_mean norm "
     "linalg_vector_norm layer_norm rms_norm permute transpose movedim unsqueeze squeeze"
 )
+_OF_A_GATE = _names("silu sigmoid")
 _RESHAPES = _names("view reshape view_as reshape_as expand expand_as flatten unflatten getitem")
 """Their arguments may change with the shape of x."""
 _COPIES = _names("to type type_as float double half bfloat16 contiguous clone")
@@ -61,27 +62,30 @@ class Watch:
 def run(
     layer: Any,
     cls: type,
-    x: Tensor,
+    given: Mapping[str, Tensor],
     parameters: Mapping[str, Any],
     watch: Watch,
     training: bool | None = None,
 ) -> Tensor:
-    """The forward of `cls` on x, with these parameters and the layer's other attributes."""
+    """The forward of `cls` on x and perhaps a gate, with these parameters and the layer's state."""
     stand_in: Any = object.__new__(_watched_class(cls))
     state = object.__getattribute__(stand_in, "__dict__")
     state.update(vars(layer), _parameters=dict(parameters), _normops_watch=watch)
     state.pop("forward", None)
     state["training"] = layer.training if training is None else training
-    inputs = {"x": x} | {name: p for name, p in parameters.items() if p is not None}
+    inputs = {**given} | {f"self.{name}": p for name, p in parameters.items() if p is not None}
+    words = [value for value in vars(layer).values() if isinstance(value, str)]
     try:
         for base in (base for base in cls.__mro__ if "forward" in vars(base)):
-            _require_pure(vars(base)["forward"], cls)
+            _require_pure(vars(base)["forward"], cls, words=words)
         with _Recorder(watch, inputs) as recorder:
-            y = cls.forward(stand_in, x)  # type: ignore[attr-defined]
+            y = cls.forward(stand_in, *given.values())  # type: ignore[attr-defined]
     except NotSwappableError:
         raise
     except Exception as error:
-        raise NotSwappableError(f"it raises {type(error).__name__} on x alone") from None
+        raise NotSwappableError(
+            f"it raises {type(error).__name__} on {' and '.join(given)} alone"
+        ) from None
     if not isinstance(y, Tensor):
         raise NotSwappableError("it does not return one tensor")
     watch.steps.append(("return", recorder.described(y)))
@@ -132,8 +136,13 @@ def _is_trusted(value: Any) -> bool:
     return plain and str(module).partition(".")[0] in _TRUSTED and not hasattr(value, "__wrapped__")
 
 
-def _require_pure(function: Any, cls: type, seen: frozenset[Any] = frozenset()) -> None:
-    """Raise if the function, or one that it names, can reach state outside the layer."""
+def _require_pure(
+    function: Any, cls: type, seen: frozenset[Any] = frozenset(), words: Sequence[str] = ()
+) -> None:
+    """Raise if the function, or one that it names, can reach state outside the layer.
+
+    A table of activations is no such state, if those that the layer's `words` choose are pure.
+    """
     if _is_trusted(function) or function in seen:
         return
     if not isinstance(function, FunctionType):
@@ -143,6 +152,9 @@ def _require_pure(function: Any, cls: type, seen: frozenset[Any] = frozenset()) 
     for name, value in _outside_names(function):
         if isinstance(value, FunctionType):
             _require_pure(value, cls, seen | {function})
+        elif chosen := _activations(value, words):
+            for activation in chosen:
+                _require_pure(activation.forward, activation, seen | {function})
         elif not (
             _is_trusted(value)
             or isinstance(value, logging.Logger)
@@ -150,6 +162,15 @@ def _require_pure(function: Any, cls: type, seen: frozenset[Any] = frozenset()) 
             or (name.isupper() and isinstance(value, float))
         ):
             raise NotSwappableError(f"it depends on {name}, which is outside the layer")
+
+
+def _activations(table: Any, words: Sequence[str]) -> list[Any]:
+    """The classes that a table such as transformers' ACT2FN has under these names."""
+    if not isinstance(table, dict):
+        return []
+    found = [dict.get(table, word) for word in words if word in table]
+    are_layers = all(isinstance(each, type) and issubclass(each, torch.nn.Module) for each in found)
+    return found if are_layers else []
 
 
 def _outside_names(function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -174,6 +195,9 @@ class _Recorder(TorchFunctionMode):
         self._origins: dict[int, object] = {id(tensor): name for name, tensor in inputs.items()}
         self._storages = {tensor.untyped_storage().data_ptr() for tensor in inputs.values()}
         self._dtypes = {torch.float32, torch.float64, *(t.dtype for t in inputs.values())}
+        self._allowed = (
+            _ARITHMETIC | _RESHAPES | _COPIES | (_OF_A_GATE if "gate" in inputs else set())
+        )
         self._records_gradients = torch.is_grad_enabled()
         self._devices = {tensor.device for tensor in inputs.values()}
 
@@ -195,10 +219,12 @@ class _Recorder(TorchFunctionMode):
         full = func.__self__.__name__ if full == "__get__" else full  # type: ignore[attr-defined]
         if (name := full.strip("_")) in _QUESTIONS:
             return func(*args, **kwargs)
-        if name not in _ARITHMETIC | _RESHAPES | _COPIES or "out" in kwargs:
+        if name not in self._allowed or "out" in kwargs:
             raise NotSwappableError(f"it calls {name}")
         in_place = full.startswith("__i") or (full.endswith("_") and not full.endswith("__"))
-        if in_place and args[0].untyped_storage().data_ptr() in self._storages:
+        if (in_place or kwargs.get("inplace")) and args[
+            0
+        ].untyped_storage().data_ptr() in self._storages:
             raise NotSwappableError("it works in place")
         step: Any = name, self.described(args), self.described(sorted(kwargs.items()))
         results = func(*args, **kwargs)

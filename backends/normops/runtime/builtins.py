@@ -30,7 +30,8 @@ _NEW_FROM_DESCR = 94
 _pointer_in = python_function(
     "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 )
-_DL_MAJOR, _DL_CPU, _DL_FLOAT, _DL_BFLOAT = 1, 1, 2, 4
+_DL_MAJOR, _DL_CPU, _DL_FLOAT = 1, 1, 2
+_DL_CODES = {"int8": 0, "bfloat16": 4, "float8_e4m3fn": 10}
 _DL_TABLE = np.dtype(
     [("major", "u4"), ("minor", "u4"), ("_", "i8", 3), ("wrap", "i8"), ("describe", "i8")]
 )
@@ -154,7 +155,7 @@ def tensor_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[
     """A quicker `torch.empty` for the CPU, if there can be one."""
     if len(shape) > MOST_AXES or (table := _exchange_table()) is None:
         return None
-    blank, code = np.zeros((), BLANK), _DL_BFLOAT if dtype.name == "bfloat16" else _DL_FLOAT
+    blank, code = np.zeros((), BLANK), _DL_CODES.get(dtype.name, _DL_FLOAT)
     blank["version"], blank["device"], blank["wrap"] = _DL_MAJOR, _DL_CPU, table["wrap"]
     blank["deleter"] = ctypes.cast(ctypes.pythonapi.PyMem_RawFree, ctypes.c_void_p).value
     blank["form"] = len(shape) | code << 32 | 8 * dtype.itemsize << 40 | 1 << 48

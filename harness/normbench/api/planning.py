@@ -9,7 +9,7 @@ from dataclasses import replace
 from normbench.cases import corpus
 from normbench.cases.input_files import InputFile
 from normbench.cases.inputs import for_kernel
-from normbench.cases.workloads import Workload, passes
+from normbench.cases.workloads import Workload, has_direction, passes
 from normbench.checking.checker import CheckPlan
 from normbench.checking.coverage import Named
 from normbench.config.settings import MODES, Axes, Settings
@@ -127,6 +127,9 @@ def _blocks_of(file: InputFile, settings: Settings, defaults: Axes, timing: bool
     filled = [block.over(defaults).model_copy(update=own) for block in settings.blocks]
     for _, op, direction, dtype in subjects(filled):
         file.require_fit(find(op, direction), dtype)
+    used = {name for _, op, _, _ in subjects(filled) for name in find(op).inputs}
+    for name in {"gate", "scale", "shift"} & file.arrays.keys() - used:
+        raise UsageError(f"{file.name} holds {name}; name an operation that takes it with --op")
     return filled
 
 
@@ -136,7 +139,10 @@ def subjects(filled: Iterable[Axes]) -> list[tuple[str, str, str, str]]:
         for b in filled
         for device, op, way, dtype in itertools.product(b.devices, b.ops, b.directions, b.dtypes)
         for direction in passes(way)
+        if has_direction(op, direction)
     ]
+    if not found:
+        raise UsageError("a quantized result has no backward; use --direction forward")
     return list(dict.fromkeys(found))
 
 

@@ -184,7 +184,7 @@ def _checked(found: Mapping[str, Array]) -> dict[str, Array]:
     shape, sizes = arrays["x"].shape, {a.size for name, a in arrays.items() if name in PARAMETERS}
     # gamma and beta may be for another axis than the last. Each operation checks that again.
     axis = next((axis for axis in reversed(range(len(shape))) if {shape[axis]} == sizes), None)
-    for op in OPS.values():
+    for op in (op for op in OPS.values() if not op.has_step):
         _check_layouts(op.given(axis=axis), arrays)
     return {name: a.reshape(-1) if name in PARAMETERS else a for name, a in arrays.items()}
 

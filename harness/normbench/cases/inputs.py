@@ -140,10 +140,13 @@ class Inputs:
 
     def part(self, index: tuple[slice, ...]) -> Inputs:
         """The call on `x[index]`, with one slice for each axis."""
-        operands = {
-            name: placed.holding(placed.array[index[-1:] if name in PARAMETERS else index])
-            for name, placed in self.operands.items()
-        }
+
+        def cut(array: Array) -> Array:
+            """An axis that is broadcast stays."""
+            axes = zip(array.shape[::-1], self.x.shape[::-1], index[::-1], strict=False)
+            return array[(..., *[i if n == size else slice(None) for n, size, i in axes][::-1])]
+
+        operands = {name: p.holding(cut(p.array)) for name, p in self.operands.items()}
         return replace(self, operands=operands)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from normbench.cases.inputs import Placed, dense_steps
 from normops.arrays import DTYPES, Array
 from normops.operations import Op
+from normops.operations.options import LARGEST_CODES
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -36,8 +37,13 @@ def companions(op: Op, shape: Shape, dtype: str, rng: np.random.Generator) -> di
     found = {}
     for name in op.inputs:
         if name != "x":
-            values = normal(rng, shape[-1:] if op.operand(name).per_column else shape, dtype)
-            values = op.neutral(name) + values / 2 if name == "gamma" else values
+            values = normal(rng, op.shape_of(name, shape), dtype)
+            if name == "gamma":
+                values = op.neutral(name) + values / 2
+            elif name == "scale" and op.quantized:  # A few values saturate.
+                values = (3 + np.abs(values) / 2) / LARGEST_CODES[op.dtype_of("q", dtype)]
+            elif name in ("scale", "gate"):
+                values = values * (2 if name == "gate" else 0.5)
             found[name] = cast(values, op.dtype_of(name, dtype))
     return found
 

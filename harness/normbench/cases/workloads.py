@@ -8,12 +8,16 @@ from dataclasses import dataclass, field
 from normbench.cases import values
 from normbench.cases.input_files import InputFile
 from normbench.cases.inputs import Inputs, Placed, shape_text
-from normops.arrays import DTYPES, Array
-from normops.operations import DIRECTIONS, PARAMETERS, Op, find
+from normops.arrays import Array, dtype_named
+from normops.operations import DIRECTIONS, Op, find
 
 
 def passes(direction: str) -> tuple[str, ...]:
     return DIRECTIONS if direction == "both" else (direction,)
+
+
+def has_direction(op: str, direction: str) -> bool:
+    return {*passes(direction)} <= {*find(op).directions}
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,8 @@ class Workload:
     def bytes_moved(self) -> int:
         """The least traffic: every operand read once, and every result written once."""
         return sum(
-            (self.rows_last[-1] if each.per_column else math.prod(self.shape))
-            * DTYPES[op.dtype_of(each.name, self.dtype)].itemsize
+            math.prod(op.shape_of(each.name, self.rows_last))
+            * dtype_named(op.dtype_of(each.name, self.dtype)).itemsize
             for op in self.ops
             for each in (*op.operands, *op.results)
         )
@@ -68,7 +72,7 @@ class Workload:
             found = given.operands(op, self.dtype, seed) if given else self._made_up(op, seed)
             for name, array in found.items():
                 if (key := (name, array.dtype)) not in placed:
-                    layout = "contiguous" if name in PARAMETERS else self.layout
+                    layout = self.layout if op.operand(name).like_x else "contiguous"
                     placed[key] = values.laid_out(array, layout)
             calls.append(Inputs.of(op, {n: placed[n, a.dtype] for n, a in found.items()}, self.eps))
         return calls

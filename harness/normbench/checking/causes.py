@@ -239,6 +239,16 @@ CAUSES = [
     Cause("channels-first", "Rows that lie side by side affect each other.", "neighbours"),
     Cause("float32-residual", "The residual stream passes through 16 bits."),
     Cause(
+        "gates gate-first",
+        "The sigmoid overflows. Divide the gate by 1 + exp(-gate).",
+        "values",
+        lambda seen: seen.not_finite,
+    ),
+    Cause("gates gate-first", "silu is cut off or inexact for large gates.", "values"),
+    Cause("extreme-steps", "A product inside the step leaves the range.", "values"),
+    Cause("modulation", "1 + scale loses its bits, or is not what is multiplied by.", "values"),
+    Cause("modulation", "A row gets the scale or shift of another batch or token.", "neighbours"),
+    Cause(
         "stream",
         "The kernel is launched on another stream than the caller's, so a graph misses it.",
         "graph",

@@ -12,10 +12,14 @@ from collections.abc import Callable
 import numpy as np
 
 from normbench.cases.corpus import Case
-from normbench.checking import mistakes
+from normbench.cases.inputs import Inputs
+from normbench.checking import mistakes, step_mistakes
 from normbench.checking.causes import BY_SYMPTOM, CAUSES, DECLARATIONS, STRIDES_IGNORED, Evidence
 from normbench.checking.experiments import Experiments
 from normbench.checking.trial import Trial
+from normbench.oracle.formulas import as_rows, expect
+from normbench.oracle.grading import Element
+from normbench.workers.messages import Results
 from normops.operations import PARAMETERS
 
 _ABOUT_THE_FORMULA = ("examples", "ordinary")
@@ -32,6 +36,8 @@ def likely_cause(case: Case, trial: Trial, passes: Callable[[Case], bool]) -> st
     if trial.symptom in BY_SYMPTOM:
         return BY_SYMPTOM[trial.symptom]
     if trial.symptom == "malformed":
+        if op.has_step:
+            return f"Return new arrays of the kind you were given: {', '.join(op.outputs)}."
         but = f" (gamma's for {' and '.join(op.outputs[1:])})" * (op.direction == "backward")
         return f"Return new arrays of the kind you were given, with x's shape and dtype{but}."
     experiments = Experiments(case, worst, passes)
@@ -51,6 +57,8 @@ def likely_cause(case: Case, trial: Trial, passes: Callable[[Case], bool]) -> st
         "eps" in mistake or not any(map(experiments.blames, ["values", "great-width"]))
     ):
         return mistake
+    if op.quantized and (mistake := _quantization_mistake(step, results, worst)):
+        return mistake
     statistic, overflow = mistakes.statistic_at_fault(step, result, worst)
     observed = overflow or mistakes.observe(result, worst)
     if (overflow and case.kind not in _ABOUT_RANGE) or (
@@ -65,6 +73,21 @@ def likely_cause(case: Case, trial: Trial, passes: Callable[[Case], bool]) -> st
     if case.kind in _ABOUT_THE_FORMULA and np.isnan(result.astype(np.float32)).all():
         observed = f"{worst.output} is NaN throughout, as if it were never written, or added to."
     return f"{observed} {usual}".strip() or "None of the usual mistakes explains it."
+
+
+def _quantization_mistake(step: Inputs, results: Results, worst: Element) -> str:
+    """A wrong formula shows in the scales, even where the worst element is a code."""
+    if worst.output != "q":
+        return ""
+    if "scale" in step.op.outputs:
+        with np.errstate(all="ignore"):
+            exact = next(e for e in expect(step.op, step.arrays, step.eps) if e.output == "scale")
+            got = as_rows(results[1])[exact.rows]
+            row = int(np.argmax(np.abs(got - exact.value) / exact.stable))
+        wrong = Element("scale", (row, 0), float(got[row, 0]), float(exact.value[row, 0]))
+        if wrong.expected and abs(wrong.got - wrong.expected) > exact.stable[row, 0]:
+            return mistakes.recognise(step, results[1], wrong)
+    return step_mistakes.of_codes(step, results)
 
 
 def _usual(case: Case, seen: Evidence, experiments: Experiments) -> str:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from normbench.cases.corpus import Case, variants
-from normbench.checking import mistakes
+from normbench.checking import mistakes, step_mistakes
 from normbench.checking.runner import Runner
 from normbench.checking.trial import Trial
 
@@ -29,6 +29,10 @@ def _conventions(case: Case, trial: Trial, cause: str) -> Iterator[str]:
     op, detail = case.steps[0].op, trial.detail
     if mistakes.FROM_ONE in cause:
         yield f"offset={op.offset + 1}"
+    if step_mistakes.GATE_FIRST in cause:
+        yield "gate_first=True"
+    if "q has dtype int8" in detail:
+        yield 'to="int8"'
     if mistakes.NO_BETA in cause or (op.centred and re.search(r"2 results, not 3", detail)):
         yield "bias=False"
     if fixed := re.search(r"eps is fixed at (\S+)\.", cause):

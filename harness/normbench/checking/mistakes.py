@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 
 from normbench.cases.inputs import Inputs
+from normbench.checking import step_mistakes
 from normbench.oracle.formulas import as_rows, rounded_sum
 from normbench.oracle.grading import Element
 from normops.arrays import DTYPES, Array, accumulator, finfo
@@ -24,7 +26,7 @@ _ARITHMETIC = 1e-4
 @np.errstate(all="ignore")
 def recognise(step: Inputs, result: Array, worst: Element) -> str:
     """The wrong formula that gives these results."""
-    if worst.output == "sum":
+    if worst.output in ("sum", "q") or (step.op.has_step and step.op.direction == "backward"):
         return ""
     miss = abs(worst.got - worst.expected)
     if step.arrays["x"].size > _MOST_ELEMENTS or not np.isfinite(miss) or not result.any():
@@ -32,13 +34,16 @@ def recognise(step: Inputs, result: Array, worst: Element) -> str:
     if not _is_moderate(step.arrays["x"]):
         return ""
     got = as_rows(result).astype(np.float64)
-    mistakes = _mistakes(step) if worst.output == "y" else _gradient_mistakes(step, worst.output)
+    if step.op.direction == "backward":
+        mistakes = _gradient_mistakes(step, worst.output)
+    else:
+        mistakes = step_mistakes.around(step, _mistakes(step), functools.partial(_plain, step))
     rounding = float(finfo(result.dtype).eps) / 2 * np.abs(got)
-    gaps = {cause: (np.abs(got - mistaken) - rounding).max() for cause, mistaken in mistakes}
+    gaps = [(cause, (np.abs(got - mistaken) - rounding).max()) for cause, mistaken in mistakes]
     # The wrong formula must explain the error, and leave no more than its own rounding.
     leeway = min(miss / 10, 2 * rounding.max() + _ARITHMETIC * np.abs(got).max())
-    close = [cause for cause, gap in gaps.items() if gap <= leeway]
-    return min(close, key=lambda cause: max(gaps[cause], miss / 1000), default="")
+    close = {cause: gap for cause, gap in gaps if gap <= leeway}
+    return min(close, key=lambda cause: max(close[cause], miss / 1000), default="")
 
 
 @np.errstate(all="ignore")
@@ -51,6 +56,8 @@ def observe(result: Array, worst: Element) -> str:
         return "The second result is not x + residual, rounded once to its dtype."
     if not result.any():
         return f"{worst.output} is all zeros."
+    if result.itemsize == 1:
+        return ""
     got = result.ravel()[:_MOST_ELEMENTS].astype(np.float64)
     for name in ("bfloat16", "float16", "float32") if len(np.unique(got)) > 16 else ():
         if DTYPES[name].itemsize < result.itemsize and (got.astype(DTYPES[name]) == got).all():
@@ -64,7 +71,7 @@ def statistic_at_fault(step: Inputs, result: Array, worst: Element) -> tuple[str
 
     A wrong variance scales all of a row's xhat by one factor, and a wrong mean shifts it.
     """
-    if worst.output != "y":
+    if worst.output != "y" or step.op.has_step:
         return "", ""
     row = step.part((*(slice(i, i + 1) for i in worst.index[:-1]), slice(None)))
     x, gamma, beta = _forward_operands(row)
@@ -89,12 +96,22 @@ def statistic_at_fault(step: Inputs, result: Array, worst: Element) -> tuple[str
     return "variance" if of_variance > of_mean else "mean", overflow
 
 
+def _plain(step: Inputs, rows: Array) -> Array:
+    """The right norm of these rows, with its gamma and beta."""
+    (_, gamma, beta), (deviation, variance) = (
+        _forward_operands(step),
+        _moments(rows, step.op.centred),
+    )
+    return gamma * deviation / np.sqrt(variance + step.eps) + beta
+
+
 def _forward_operands(step: Inputs) -> tuple[Array, Array, Array]:
     """The rows that are normalised, gamma and beta, in float64."""
     arrays = step.arrays
     source = rounded_sum(arrays["x"], arrays["residual"]) if step.op.fused else arrays["x"]
+    rows = as_rows(source).astype(np.float64)
     return (
-        as_rows(source).astype(np.float64),
+        rows * step_mistakes.silu(step) if step.op.gate_first else rows,
         _scale(step),
         np.asarray(arrays.get("beta", 0), np.float64),
     )

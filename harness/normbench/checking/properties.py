@@ -24,6 +24,8 @@ _BATCHES = [slice(0, 1), slice(1, 8), slice(8, 71), slice(71, _ROWS)]
 
 def bias_cases(make: CaseMaker) -> Iterator[Case]:
     """Random rows: shorter than a vector, with a tail, and of whole vectors."""
+    if make.op.quantized:  # There, any code but the nearest is wrong already.
+        return
     for rows, width in [(200, 7), (64, 100), (40, 1024)]:
         yield make.sized("normal values", 1, rows, width)
     if make.half:  # Each of these may have a conversion of its own.
@@ -37,6 +39,8 @@ def bias_cases(make: CaseMaker) -> Iterator[Case]:
 def rounding_cases(make: CaseMaker) -> Iterator[tuple[Case, Callable[[Inputs, Results], str]]]:
     """Cases that show where a forward rounds, each with the function that reads its results."""
     shape = (1, 16, VECTOR_WIDTH)
+    if make.op.has_step:
+        return
     if "residual" in make.op.inputs:
         step = make.call(make.ordinary(*shape), residual=np.full(shape, 50))
         yield make.case("a sum that rounds", step), _sum_convention

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from normbench.cases.inputs import has_axis, shape_text
-from normbench.cases.workloads import Workload
+from normbench.cases.workloads import Workload, has_direction
 from normbench.config.settings import MODES, Axes
 from normbench.errors import UsageError
 from normops.operations import find
@@ -47,8 +47,16 @@ def expand(blocks: Sequence[Axes], eps: float) -> list[Workload]:
         ):
             if not has_axis(find(op), len(shape)):
                 raise UsageError(f"the shape {shape_text(shape)} lacks the axis of {op}")
+            if not has_direction(op, way):
+                continue
             label = "" if name == shape_text(shape) else name
             found.append(
                 Workload(threads, *timing, op, way, layout, kind, dtype, shape, eps, label)
             )
+    if (
+        blocks
+        and not found
+        and all(not has_direction(op, way) for b in blocks for op in b.ops for way in b.directions)
+    ):
+        raise UsageError("a quantized result has no backward; use --direction forward")
     return sorted(dict.fromkeys(found), key=lambda workload: workload.threads)

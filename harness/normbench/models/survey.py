@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,7 +57,7 @@ class Call:
     kind: Kind
     trials: dict[str, tuple[Trial, Case | None]] = field(default_factory=dict)
     """For each contender: its grade, and its worst row."""
-    forwards: dict[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    forwards: dict[str, Callable[..., Tensor]] = field(default_factory=dict)
     """For each backend that takes the call: what can stand in for the layer's forward."""
 
 
@@ -85,17 +86,19 @@ def survey(
 
     def watched(name: str, layer: Any, own: Callable[..., Any]) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            x, *others = (*args, *kwargs.values(), None)
+            inputs = [each for each in (*args, *kwargs.values()) if each is not None]
+            x = next(iter(inputs), None)
             try:
-                if len(others) != 1 or not isinstance(x, Tensor):
-                    raise NotSwappableError("it is called with more than x")
-                norm = normops.nn.recognise(layer, x)
+                plain = 0 < len(args) + len(kwargs) <= 2 and len(kwargs) < 2
+                if not (plain and inputs and all(isinstance(each, Tensor) for each in inputs)):
+                    raise NotSwappableError("it is called with more than x and a gate")
+                norm = normops.nn.recognise(layer, *inputs)
             except NotSwappableError as why:
                 calls.append(Call(name, layer, _kind(phase, layer, x, None, str(why))))
                 return own(*args, **kwargs)
             y = own(*args, **kwargs)
             calls.append(call := Call(name, layer, _kind(phase, layer, x, norm, "")))
-            _grade(call, norm, x, y, backends)
+            _grade(call, norm, inputs, y, backends)
             return y
 
         return forward
@@ -118,17 +121,25 @@ def _kind(phase: str, layer: Any, x: Any, norm: Norm | None, reason: str) -> Kin
 
 
 def _grade(
-    call: Call, norm: Norm, x: Tensor, y: Tensor, backends: Mapping[str, Backend | None]
+    call: Call,
+    norm: Norm,
+    inputs: Sequence[Tensor],
+    y: Tensor,
+    backends: Mapping[str, Backend | None],
 ) -> None:
     # A result that is narrower than x has no bound in the oracle. A wider one holds no more.
+    wide = functools.reduce(torch.promote_types, (each.dtype for each in inputs))
+    x, *gate = (each.to(wide) for each in inputs)
     graded = y.element_size() >= x.element_size()
     results = {OWN_CODE: y.to(x.dtype)} if graded else {}
     for label, backend in backends.items():
         try:
-            call.forwards[label] = norm.forward(call.layer, x, backend)
-            given = x.clone()  # The model must go on with its own values.
-            results[label] = replace(norm, dtype=x.dtype).forward(call.layer, given, backend)(given)
-            if not torch.equal(given.nan_to_num(), x.nan_to_num()):
+            call.forwards[label] = norm.forward(call.layer, inputs, backend)
+            given = [each.clone() for each in (x, *gate)]  # The model goes on with its own values.
+            results[label] = replace(norm, dtype=x.dtype).forward(call.layer, given, backend)(
+                *given
+            )
+            if not torch.equal(given[0].nan_to_num(), x.nan_to_num()):
                 call.trials[label] = (
                     Trial("wrong", detail="it wrote to x", symptom="inputs-intact"),
                     None,
@@ -136,16 +147,16 @@ def _grade(
         except Exception as error:
             call.trials[label] = Trial.of(failure_of(error)), None
     results = {label: result for label, result in results.items() if label not in call.trials}
-    trials = call.trials | _judged(call, norm, x, results)
+    trials = call.trials | _judged(call, norm, norm.operands(call.layer, x, *gate), results)
     call.trials = {label: trials[label] for label in (OWN_CODE, *backends) if label in trials}
 
 
 def _judged(
-    call: Call, norm: Norm, x: Tensor, results: Mapping[str, Any]
+    call: Call, norm: Norm, given: Mapping[str, Tensor], results: Mapping[str, Any]
 ) -> dict[str, tuple[Trial, Case | None]]:
     """Each result's trial on the block of rows on which it does worst."""
     op, host = norm.op.given(ndims=1), frameworks.get("torch").to_numpy
-    shape = call.kind.shape
+    shape, x = call.kind.shape, given["x"]
     width = shape[op.axis or -1]
 
     def rows(tensor: Any) -> Any:
@@ -153,15 +164,14 @@ def _judged(
             return f"{type(tensor).__name__} of shape {tuple(getattr(tensor, 'shape', ()))}"
         return rows_last(op, host(tensor).reshape(shape)).reshape(-1, 1, width)
 
-    given = norm.operands(call.layer, x)
+    gates = {"gate": rows(given["gate"])} if op.gated else {}
     parameters = {name: host(given[name]).ravel() for name in PARAMETERS if name in given}
     all_x, all_y = rows(x), {label: rows(result) for label, result in results.items()}
     found: dict[str, tuple[Trial, Case | None]] = {}
     step = max(1, _MOST_AT_ONCE // width)
     for block in (slice(start, start + step) for start in range(0, len(all_x), step)):
-        case = Case(
-            "input", call.name, (Inputs.of(op, {"x": all_x[block], **parameters}, norm.eps),)
-        )
+        own = {name: array[block] for name, array in {"x": all_x, **gates}.items()}
+        case = Case("input", call.name, (Inputs.of(op, own | parameters, norm.eps),))
         outcomes = {
             label: Outcome([[y[block] if isinstance(y, np.ndarray) else y]])
             for label, y in all_y.items()

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from normbench.cases.inputs import Inputs
-from normbench.oracle.formulas import Expected, as_rows, expect
+from normbench.oracle.expected import Expected
+from normbench.oracle.formulas import as_rows, expect
 from normops.arrays import Array, finfo
 
 LEAST_ROWS = 32

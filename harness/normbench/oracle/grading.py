@@ -10,10 +10,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from normbench.cases.inputs import rows_last
-from normbench.oracle.formulas import Expected, as_rows, expect
+from normbench.oracle import codes
+from normbench.oracle.expected import Expected
+from normbench.oracle.formulas import as_rows, expect
 from normbench.records.results import GRADES
-from normops.arrays import Array, finfo
-from normops.operations import Dtype, Op
+from normops.arrays import Array, dtype_named, finfo
+from normops.operations import Op
 
 _FEW_UNITS = 100
 """A larger error that is still `stable` gets a reason."""
@@ -125,9 +127,18 @@ def _compare(
     for expected in answers if outputs else ():
         values = {}
         for name, own in outputs.items():
-            result = own[expected.output]
-            values[name] = rows[name, expected.output][expected.place].astype(np.float64)
-            found = _grade(values[name], expected, result.dtype, result.shape)
+            result, got = own[expected.output], rows[name, expected.output][expected.place]
+            if expected.output == "q":
+                given = expected.static_scale
+                scales = rows[name, "scale"][expected.rows] if given is None else given
+                values[name] = codes.codes_as_graded(got, scales, expected)
+                found = _grade(values[name], expected, np.dtype(np.float64), result.shape)
+                found = _in_codes(found, result, scales, expected.rows.start)
+            else:
+                values[name] = got.astype(np.float64)
+                if expected.output == "scale":
+                    values[name] = codes.scales_as_graded(values[name], expected, own["q"])
+                found = _grade(values[name], expected, result.dtype, result.shape)
             verdicts[name] = worse(verdicts[name], found)
         for a, b in apart:
             gaps = np.abs(values[a] - values[b]) / expected.unit
@@ -135,21 +146,26 @@ def _compare(
     return verdicts, apart
 
 
+def _in_codes(found: Verdict, q: Array, scales: Array, first_row: int) -> Verdict:
+    """With its worst element as a code, beside y over its scale."""
+    if (worst := found.worst) is None:
+        return found
+    scale = scales[np.ravel_multi_index(worst.index, q.shape) // q.shape[-1] - first_row, 0]
+    exact = float(np.float64(worst.expected) / scale) if worst.expected else 0.0
+    return replace(found, worst=replace(worst, got=float(q[worst.index]), expected=exact))
+
+
 def _malformed(op: Op, operands: Mapping[str, Array], results: Sequence[Array]) -> str:
     if len(results) != len(op.outputs):
         return f"it returned {len(results)} results, not {len(op.outputs)}: {', '.join(op.outputs)}"
-    x, gamma = operands["x"], operands.get("gamma")
-    models: dict[Dtype, Array] = {each.dtype: operands.get(each.name) for each in op.operands}
-    models[Dtype.PARAMETER] = x if gamma is None else gamma
-    for declared, result in zip(op.results, results, strict=True):
-        output, shape, dtype = declared.name, x.shape, models[declared.dtype].dtype
-        if declared.per_column:
-            shape = x.shape[-1:] if gamma is None else gamma.shape
+    given = {name: (a.shape, a.dtype.name) for name, a in operands.items() if a is not None}
+    for output, result in zip(op.outputs, results, strict=True):
+        shape, dtype = op.result_like(output, given, operands["x"].shape[-1:])
         if not isinstance(result, np.ndarray):
             return f"{output} is not an array but {result}"
         if result.shape != shape:
             return f"{output} has shape {result.shape}, not {shape}"
-        if result.dtype != dtype:
+        if result.dtype != dtype_named(dtype):
             return f"{output} has dtype {result.dtype}, not {dtype}"
     return ""
 

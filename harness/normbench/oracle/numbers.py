@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
@@ -16,6 +17,8 @@ from normops.arrays import Array
 
 _ZERO_EXPONENT = -(1 << 24)
 _COMFORTABLE = 2.0**100
+_LN2_REST, _SIXTH_REST = 2.3190468138462996e-17, 9.25185853854297e-18
+"""What float64 leaves over of these two numbers."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,15 @@ class Plain:
     def of(cls, values: Array) -> Plain:
         return cls(np.asarray(values, np.float64, order="C"))
 
+    @classmethod
+    def exp(cls, powers: Array) -> Plain:
+        return cls(np.exp(powers))
+
     def __getitem__(self, index: Any) -> Plain:
         return Plain(self.high[index])
+
+    def reshape(self, *shape: int) -> Plain:
+        return Plain(self.high.reshape(shape))
 
     def __add__(self, other: Plain) -> Plain:
         return Plain(self.high + other.high)
@@ -59,6 +69,9 @@ class _Extended:
     def __getitem__(self, index: Any) -> Self:
         return type(self)(*(part[index] for part in vars(self).values()))
 
+    def reshape(self, *shape: int) -> Self:
+        return type(self)(*(part.reshape(shape) for part in vars(self).values()))
+
     def __sub__(self: Any, other: Any) -> Any:
         return self + -other
 
@@ -85,6 +98,11 @@ class Pair(_Extended):
     def of(cls, values: Array) -> Pair:
         high = np.asarray(values, np.float64, order="C")
         return cls(high, np.zeros_like(high))
+
+    @classmethod
+    def exp(cls, powers: Array) -> Pair:
+        fraction, exponent = _exponential(powers)
+        return cls(np.ldexp(fraction.high, exponent), np.ldexp(fraction.low, exponent))
 
     @classmethod
     def _tidy(cls, large: Array, small: Array) -> Pair:
@@ -118,6 +136,18 @@ class Pair(_Extended):
         return self.high, self.low
 
 
+def _exponential(powers: Array) -> tuple[Pair, Array]:
+    """exp as a fraction near 1, good to about 60 bits, and a power of two."""
+    steps = np.nan_to_num(np.rint(powers / math.log(2)))
+    rest = Pair.of(powers) - Pair.of(steps) * Pair(np.float64(math.log(2)), np.float64(_LN2_REST))
+    # From the fourth power on, the terms are so small that float64 does for them.
+    tail = np.polyval([1 / math.factorial(n) for n in range(17, 3, -1)], rest.high)
+    series = Pair(np.float64(1 / 6), np.float64(_SIXTH_REST)) + Pair.of(tail * rest.high)
+    for term in (0.5, 1.0, 1.0):
+        series = series * rest + Pair.of(term)
+    return series, steps.astype(np.int32)
+
+
 def _halves(values: Array) -> tuple[Array, Array]:
     spread = values * (2.0**27 + 1)
     upper = spread - (spread - values)
@@ -136,6 +166,11 @@ class Ranged(_Extended):
     def of(cls, values: Array) -> Ranged:
         pair = Pair.of(values)
         return cls._tidy(pair, pair.high, np.int32(0))
+
+    @classmethod
+    def exp(cls, powers: Array) -> Ranged:
+        fraction, exponent = _exponential(powers)
+        return cls._tidy(fraction, fraction.high, exponent)
 
     @classmethod
     def _tidy(cls, pair: Pair, plainly: Array, exponent: Array) -> Ranged:

@@ -7,13 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from normbench.hosts.host import Inventory
 from normbench.report.document import Block, Cell, Table, Text
 from normops.arrays import DTYPES
-from normops.operations import DIRECTIONS, OP_NAMES, OPS
+from normops.operations import DIRECTIONS, OP_NAMES, OPTIONS
 
-_OPTIONS = {option.name for op in OPS.values() for option in op.options} - {
-    "ndims",
-    "bias",
-    "affine",
-}
 _HEADERS = ("backend", "runs on", "operations", "options", "directions", "dtypes")
 
 
@@ -25,7 +20,7 @@ def listing(inventory: Inventory) -> Iterator[Block]:
             devices = Cell(ready, "ready") if ready else Cell("unavailable", "warning")
             takes = (
                 _some(d.ops, OP_NAMES),
-                _some(d.options, _OPTIONS),
+                _some(d.options, OPTIONS),
                 _some(d.directions, DIRECTIONS),
             )
             rows.append([label, devices, *takes, _some(d.dtypes, DTYPES)])

@@ -19,6 +19,7 @@ from normops.functional import bind
 from normops.interface import Problem
 
 PAGE = 4096
+_GPU_ALIGNMENT = 512
 _MOST_GUARDED = 1 << 26
 """Elements. Guards take a copy of every array, which a larger case has no memory for."""
 
@@ -38,9 +39,16 @@ class Buffers:
             start = ((shifts[number] if shifts else 0) - memory.ctypes.data) % PAGE
             host = memory[start : start + placed.buffer.nbytes].view(placed.buffer.dtype)
             host[...] = placed.buffer
-            self.buffers.append(framework.from_numpy(host, device))
+            self.buffers.append(self._uploaded(host, placed))
             views[placed] = self._view(self.buffers[-1], placed)
         self.operands = [{name: views[p] for name, p in call.operands.items()} for call in calls]
+
+    def _uploaded(self, host: Array, placed: Placed) -> Array:
+        """On a GPU, an operand without a skew is aligned as a fresh array is."""
+        if self.device == "cpu":
+            return self.framework.from_numpy(host, self.device)
+        before = (placed.skew - placed.offset // host.itemsize) % (_GPU_ALIGNMENT // host.itemsize)
+        return self.framework.from_numpy(np.pad(host, (before, 0)), self.device)[before:]
 
     def _view(self, buffer: Array, placed: Placed) -> Array:
         try:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import time
 import timeit
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -12,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from normbench.cases.inputs import Inputs
+from normbench.workers import devices
 from normops import Wrapper
-from normops.arrays import Array, frameworks
+from normops.arrays import Array, Framework, frameworks
 from normops.operations import OPS, Op
 
 COPY = "(copy)"
@@ -44,6 +47,34 @@ class CopyLimit(Wrapper):
     def __init__(self) -> None:
         self._fastest: dict[tuple[int, ...], tuple[int, float]] = {}
         """For each shape, the way to copy it and the time until which that holds."""
+        self._targets: weakref.WeakValueDictionary[tuple[int, ...], Array] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def on_a_gpu(self, framework: Framework, x: Array, target: Array) -> Callable[[], Any]:
+        """The faster of a memcpy and a kernel. In a graph, a memcpy can run at half its speed.
+
+        A backend's results get one block of a pool again and again, so all copies share a target.
+        """
+        target = self._targets.setdefault(tuple(x.shape), target)
+        gpu, library = devices.get("cuda", framework.name), framework.module
+        assert isinstance(gpu, devices.Gpu)
+        source, result = x, target
+        if x.shape[-1] % 4 == 0:  # Each thread then moves 16 bytes at a time.
+            source, result = x.view(library.complex128), target.view(library.complex128)
+
+        def by_a_kernel() -> Array:
+            library.negative(source, out=result)
+            return target
+
+        ways: list[Callable[[], Any]] = [partial(target.__setitem__, Ellipsis, x), by_a_kernel]
+        if x.shape not in self._fastest:
+            for way in ways:
+                way()  # Compiling cannot be captured.
+            replays = [gpu.capture(way)[0] for way in ways]
+            trials = [[gpu.timed(replay)[0] for replay in replays] for _ in range(5)]
+            self._fastest[x.shape] = int(np.min(trials, axis=0).argmin()), math.inf
+        return ways[self._fastest[x.shape][0]]
 
     def bind(
         self, op: Op, operands: Mapping[str, Array], eps: float, out: Array = None
@@ -56,9 +87,9 @@ class CopyLimit(Wrapper):
         target = (
             framework.allocator(layout.shape, layout.dtype, layout.device)() if out is None else out
         )
-        ways: list[Callable[[], Any]] = [partial(target.__setitem__, Ellipsis, x)]
         if layout.device != "cpu":
-            return ways[0]
+            return self.on_a_gpu(framework, x, target)
+        ways: list[Callable[[], Any]] = [partial(target.__setitem__, Ellipsis, x)]
         ways += copies(x, target)
         start = time.monotonic()
         if start >= self._fastest.get(x.shape, (0, start))[1]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from normbench.workers.buffers import flatten
 from normbench.workers.devices import Call, Device, Gpu
 from normbench.workers.messages import Failure
+from normops.arrays import frameworks
 
 
 class Graph:
@@ -29,7 +29,7 @@ class Graph:
         self.device.wait()
         for result in flatten(self._returned):
             if hasattr(result, "dtype"):
-                result[...] = math.nan
+                frameworks.poison(result)
 
     def __call__(self) -> Any:
         self._replay()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
@@ -145,7 +144,7 @@ class Session:
 def _poison_free_memory(problem: Problem) -> None:
     """Leave NaN where the results are likely to be allocated."""
     for array in [allocate() for allocate in problem.allocators() * 3]:
-        array[...] = math.nan
+        frameworks.poison(array)
 
 
 def backend_traceback(error: BaseException) -> TracebackType | None:

@@ -31,7 +31,11 @@ class StackedBuffers(Buffers):
         self.copies = slice(batch // 2, batch // 2 + repeats)
         signs = signs_of_copies(repeats).reshape(-1, *[1] * len(rest))
         self.signs = cast(signs, step.dtype) if step.op.direction == "backward" else None
-        stacked = [name for name in step.operands if name not in PARAMETERS]
+        stacked = [
+            n
+            for n, p in step.operands.items()
+            if n not in PARAMETERS and p.layout.shape[0] == batch
+        ]
         size = (len(stacked) + len(step.op.outputs)) * math.prod(self.shape) * step.x.itemsize
         if device == "cpu" and size > psutil.virtual_memory().available:
             raise MemoryError(f"needs {size / 1e9:.0f} GB")
@@ -43,14 +47,15 @@ class StackedBuffers(Buffers):
             self.operands[0][name] = whole
 
     def _stacked(self, small: Array, placed: Placed) -> Array:
-        steps, layout = steps_like(placed, self.shape), self.framework.layout(small)
-        spans = [(size - 1) * step for size, step in zip(self.shape, steps, strict=True)]
+        shape = (self.shape[0], *placed.layout.shape[1:])
+        steps, layout = steps_like(placed, shape), self.framework.layout(small)
+        spans = [(size - 1) * step for size, step in zip(shape, steps, strict=True)]
         before = placed.skew - sum(span for span in spans if span < 0)
         length = placed.skew + sum(map(abs, spans)) + 1
         buffer = self.framework.allocator((length,), layout.dtype, layout.device)()
         strides = tuple(step * layout.itemsize for step in steps)
-        layout = replace(layout, shape=self.shape, strides=strides)
-        if length > math.prod(self.shape):
+        layout = replace(layout, shape=shape, strides=strides)
+        if length > math.prod(shape):
             buffer[...] = math.nan
         whole = self.framework.view(buffer, layout, before * layout.itemsize)
         middle = self.copies.start
@@ -77,8 +82,11 @@ class StackedBuffers(Buffers):
             return part
         return part * self.signs[start - first : stop - first].astype(part.dtype)
 
+    def _is_stacked(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and shape[0] == self.shape[0]
+
     def _extremes(self, result: Any) -> tuple[Array, Array]:
-        if not self.is_array(result) or tuple(result.shape) != self.shape:
+        if not self.is_array(result) or not self._is_stacked(tuple(result.shape)):
             return self.host(result), self.host(result)
         start, stop = self.copies.start, self.copies.stop
         low = high = first = self._unsigned(result, start, start + 1)

@@ -3,9 +3,9 @@
 #include "runtime.h"
 
 #define INLINE inline
+#define OUT_OF_LINE static
 #define __device__
 #define __global__
-#define __noinline__
 #define __launch_bounds__(...)
 #define memcpy __builtin_memcpy
 
@@ -18,6 +18,7 @@ template <class T> T read(const char* address) {
     return *reinterpret_cast<const T*>(address);
 }
 inline uint4 read_once(const char* address) { return read<uint4>(address); }
+inline uint4 read_now(const char* address) { return read<uint4>(address); }
 inline void prefetch(const char* address) { emulator::check(address, 1, 1, emulator::PREFETCH); }
 
 template <class T> void write(char* address, T value) {
@@ -66,6 +67,8 @@ inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 inline double fmax(double a, double b) { return __builtin_fmax(a, b); }
+inline float fmin(float a, float b) { return __builtin_fminf(a, b); }
+inline double fmin(double a, double b) { return __builtin_fmin(a, b); }
 inline float fabs(float a) { return __builtin_fabsf(a); }
 inline double fabs(double a) { return __builtin_fabs(a); }
 inline bool isfinite(float a) { return __builtin_isfinite(a); }

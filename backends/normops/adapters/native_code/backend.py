@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
+import math
 import operator
 import re
 import shlex
@@ -57,6 +58,19 @@ def declare(
 def _words(text: str) -> set[str]:
     """Those outside comments."""
     return set(re.findall(r"\w+", re.sub(r"//[^\n]*|/\*.*?\*/", " ", text, flags=re.DOTALL)))
+
+
+def _is_indexed_plainly(problem: Problem) -> bool:
+    """Whether row r has the scale and shift in row r / tokens, or all rows have one scale."""
+    if "scale" not in problem.layouts:
+        return True
+    shape, leading = problem.layouts["scale"].shape, problem.x.shape[:-1]
+    if problem.op.quantized:
+        return math.prod(shape) == 1
+    runs = [(*leading[:axis], *[1] * (len(leading) - axis)) for axis in range(len(leading) + 1)]
+    return (
+        shape[:-1] in runs and problem.layouts.get("shift", problem.layouts["scale"]).shape == shape
+    )
 
 
 class NativeBackend(Declared):
@@ -112,14 +126,16 @@ class NativeBackend(Declared):
     def unsupported(self, problem: Problem) -> str | None:
         if reason := super().unsupported(problem):
             return reason
+        if not _is_indexed_plainly(problem):
+            return "takes one static scale, or a scale and shift for each run of `tokens` rows"
         variant = self._variants.get(self._key(problem))
         if not variant or any(variant.arrays[n] != a.dtype for n, a in problem.layouts.items()):
             stream = ", and a float32 residual stream" * ("residual" in self.declared.op.form)
-            return f"takes gamma and beta both in x's dtype or both in float32{stream}"
+            return f"takes its parameters all in x's dtype or all in float32{stream}"
         return None
 
     def _key(self, problem: Problem) -> tuple[str, str, str]:
-        given = [problem.layouts[name].dtype for name in PARAMETERS if name in problem.layouts]
+        given = [problem.layouts[n].dtype for n in problem.op.parameters if n in problem.layouts]
         return problem.op.direction, problem.dtype, next(iter(given), problem.dtype)
 
     def _in_place(self, op: Op) -> dict[str, str]:

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from normops import pool
-from normops.adapters.declaration import IN_PLACE
 from normops.adapters.native_code.glue import STATISTICS, Variant
-from normops.arrays import DTYPES, Array
+from normops.arrays import Array, dtype_named
 from normops.interface import Operands, Problem
 
 
@@ -25,7 +24,7 @@ class Call:
         self.enter = entry if problem.x.device == "cpu" else _on_a_gpu(entry, problem)
         self.statistic = self._allocator((problem.rows,), variant.arrays["mean"], False)
         self.allocators = {
-            name: self._allocator(shape, variant.arrays[name], name in IN_PLACE)
+            name: self._allocator(shape, variant.arrays[name], variant.op.operand(name).like_x)
             for name, (shape, _) in problem.results().items()
             if name not in in_place
         }
@@ -33,12 +32,14 @@ class Call:
     def _allocator(self, shape: tuple[int, ...], dtype: str, aligned: bool) -> Callable[[], Array]:
         """Rows start on a cache line however few they are, as torch's do."""
         if aligned and self.problem.x.device == "cpu":
-            return pool.aligned_allocator(shape, DTYPES[dtype])
+            return pool.aligned_allocator(shape, dtype_named(dtype))
         return self.problem.framework.allocator(shape, dtype, self.problem.x.device)
 
     def numbers(self, eps: float) -> Array:
         problem = self.problem
-        return np.array([problem.rows, problem.width, problem.inner, eps], np.float64)
+        batches = math.prod(problem.layouts.get("scale", problem.x).shape[:-1])
+        tokens = problem.rows // batches if problem.rows else 1
+        return np.array([problem.rows, problem.width, problem.inner, eps, tokens], np.float64)
 
     def new_statistics(self) -> list[Array]:
         found = [self.statistic() for _ in STATISTICS]

@@ -10,12 +10,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from normops.arrays import accumulator
-from normops.operations import Dtype, Op
+from normops.operations import Dtype, Op, Shape
 from normops.runtime.c_layout import MACROS
 
 STATISTICS = "mean", "rstd"
 _TYPES = {"float64": "double", "float32": "float", "float16": "_Float16", "bfloat16": "uint16_t"}
+_TYPES |= {"float8_e4m3fn": "uint8_t", "int8": "int8_t"}
 _CUDA_TYPES = _TYPES | {"float16": "__half", "bfloat16": "__nv_bfloat16"}
+_SUMMED = {Shape.PER_COLUMN: "1", Shape.PER_BATCH: "NORMOPS_NUMBER(0) / NORMOPS_NUMBER(4)"}
+"""The rows of each kind of result that is a sum, and so starts at zero."""
 
 _START = """
 #include <stdint.h>
@@ -26,19 +29,19 @@ _START = """
 #define NORMOPS_EXPORT __attribute__((visibility("default")))
 #endif
 #define NORMOPS_NUMBER(i) (((double *)NORMOPS_DATA(NORMOPS_ITEM(normops_call, 1)))[i])
-#define NORMOPS_ROW_BYTES(array) ((size_t)NORMOPS_NUMBER(1) * sizeof(*array))
+#define NORMOPS_BYTES(array, rows) ((size_t)(NORMOPS_NUMBER(1) * (rows)) * sizeof(*array))
 """
 _ON_THE_CPU = """
 #define NORMOPS_POINTER(i) (NORMOPS_ITEM(normops_call, i + 2) == NORMOPS_ITEM(normops_call, 0) \\
     ? NULL : NORMOPS_DATA(NORMOPS_ITEM(normops_call, i + 2)))
-#define NORMOPS_ZERO(array) memset(array, 0, NORMOPS_ROW_BYTES(array))
+#define NORMOPS_ZERO(array, rows) memset(array, 0, NORMOPS_BYTES(array, rows))
 #define NORMOPS_ERROR NULL
 """
 _ON_A_GPU = """
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define NORMOPS_POINTER(i) (((void **)NORMOPS_DATA(NORMOPS_ITEM(normops_call, 2)))[i])
-#define NORMOPS_ZERO(array) cudaMemsetAsync(array, 0, NORMOPS_ROW_BYTES(array), stream)
+#define NORMOPS_ZERO(array, rows) cudaMemsetAsync(array, 0, NORMOPS_BYTES(array, rows), stream)
 #define NORMOPS_ERROR (cudaPeekAtLastError() ? cudaGetErrorString(cudaGetLastError()) : NULL)
 """
 
@@ -79,7 +82,7 @@ def _function(variant: Variant, statement: str, cuda: bool) -> str:
         name: (f"{types[dtype]} *", f"NORMOPS_POINTER({index})")
         for index, (name, dtype) in enumerate(arrays.items())
     }
-    for index, name in enumerate(("rows", "width", "inner", "eps")):
+    for index, name in enumerate(("rows", "width", "inner", "eps", *["tokens"] * op.modulated)):
         kind = types[accumulator(variant.dtype)] if name == "eps" else "int64_t"
         variables[name] = kind, f"NORMOPS_NUMBER({index})"
     if cuda:
@@ -90,7 +93,7 @@ def _function(variant: Variant, statement: str, cuda: bool) -> str:
             f"#ifndef {name}\n{kind} {name} = ({kind}){value}; (void){name};\n#endif"
             for name, (kind, value) in variables.items()
         ),
-        *(f"NORMOPS_ZERO({result.name});" for result in op.results if result.per_column),
+        *(f"NORMOPS_ZERO({r.name}, {_SUMMED[r.shape]});" for r in op.results if r.shape in _SUMMED),
         f'#line 1 "the {op.direction} statement for {variant.dtype}"',
         f"{{ {statement}",
         "; } return NORMOPS_ERROR; }",

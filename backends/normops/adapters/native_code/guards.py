@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from normops.adapters.native_code.build import Build
-from normops.arrays import Array, Framework
+from normops.arrays import Array, Framework, frameworks
 from normops.errors import OutOfBoundsError
 
 Run: TypeAlias = Callable[[Mapping[str, Array]], Any]
@@ -86,11 +86,12 @@ def with_margins(run: Run, arrays: Mapping[str, Array], framework: Framework) ->
         layout = framework.layout(array)
         length = (math.prod(layout.shape) + 2 * _MARGIN,)
         padded[name] = framework.allocator(length, layout.dtype, layout.device)()
-        padded[name][...] = math.nan
+        frameworks.poison(padded[name])
         copies[name] = padded[name][_MARGIN:-_MARGIN].reshape(layout.shape)
         copies[name][...] = array
     run(copies)
     for name, whole in padded.items():
         for after, margin in enumerate((whole[:_MARGIN], whole[-_MARGIN:])):
-            if not np.isnan(framework.to_numpy(margin).astype(np.float32)).all():
+            values = framework.to_numpy(margin).astype(np.float32)
+            if not (np.isnan(values) | ((values == -128) & (margin.itemsize == 1))).all():
                 raise _error("writes", name, bool(after), arrays)

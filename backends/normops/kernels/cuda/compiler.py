@@ -53,11 +53,11 @@ def image(variant: Variant, architecture: str) -> bytes:
     return disk_cache.cached(key, lambda: build(variant, architecture)[0])
 
 
-def build(variant: Variant, architecture: str) -> tuple[bytes, str]:
+def build(variant: Variant, architecture: str, folder: Path = KERNELS) -> tuple[bytes, str]:
     """The code, and the compiler's report on registers and spills."""
-    name, headers = f"{variant.kernel}.cu", sorted(KERNELS.glob("*.cuh"))
+    name, headers = f"{variant.kernel}.cu", sorted(folder.glob("*.cuh"))
     texts, names = [h.read_bytes() for h in headers], [h.name.encode() for h in headers]
-    program = nvrtc.createProgram((KERNELS / name).read_text("utf-8"), name, texts, names)
+    program = nvrtc.createProgram((folder / name).read_text("utf-8"), name, texts, names)
     try:
         options = [*_OPTIONS, f"--gpu-architecture={architecture}", *variant.definitions]
         nvrtc.compileProgram(program, options)

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from ctypes import addressof, c_char_p
 
 import cupy
 from cupy.cuda import driver, runtime
 
 from normops.interface import Problem
 from normops.kernels.cuda import compiler
-from normops.kernels.cuda.calls import Runner, packer
-from normops.kernels.cuda.job import Variant
-from normops.kernels.cuda.planner import Limits, Schedule
-
-T = TypeVar("T")
+from normops.kernels.cuda.calls import Runner
+from normops.kernels.cuda.job import Variant, packer
+from normops.kernels.cuda.planner import Launch, Limits, Schedule
 
 
 class Device:
@@ -30,52 +27,55 @@ class Device:
         self._function = functools.cache(self._load)
 
     def runner(self, schedule: Schedule, problem: Problem) -> Runner:
+        """Every look-up that can be made here is, since a call has only a few microseconds."""
         index, framework, size = self.index, problem.framework, schedule.scratch_bytes
-        pack, current_stream = packer(schedule), framework.stream(f"cuda:{index}")
+        pack, current_stream = (
+            packer(problem.op, problem.layouts),
+            framework.stream(f"cuda:{index}"),
+        )
         allocate = framework.allocator((-(-size // 8),), "float64", problem.x.device)
-        grids = [
-            (self._function(each.variant), each.blocks, 1, 1, each.threads, 1, 1, each.shared_bytes)
-            for each in schedule.launches
-        ]
+        address, own_pool = framework.address, framework.name == "cupy"
+        get_device, set_device = runtime.getDevice, runtime.setDevice
+        launches = [(self._launcher(each), each.job.pack()) for each in schedule.launches]
 
-        def launch(addresses: Sequence[int], scratch: int, eps: float, stream: int) -> None:
-            for grid, job in zip(grids, pack(addresses, scratch, eps), strict=True):
-                arguments = ctypes.c_char_p(job)  # The driver takes an array of pointers.
-                driver.launchKernel(*grid, stream, ctypes.addressof(arguments), 0)
+        def run(addresses: Sequence[int], eps: float) -> None:
+            previous, scratch, owned_by_graph = get_device(), 0, False
+            set_device(index)  # Even if it is current: a new thread has no context yet.
+            try:
+                stream = current_stream()
+                # CuPy's pool would hand scratch out again while a graph still uses it.
+                if size and own_pool and stream and runtime.streamIsCapturing(stream):
+                    scratch, owned_by_graph = runtime.mallocAsync(size, stream), True
+                elif size:
+                    array = allocate()  # Once freed, it is reused only behind this stream's work.
+                    scratch = address(array)
+                for launch, plan in launches:
+                    # The driver takes an array of pointers.
+                    arguments = c_char_p(pack(*addresses, scratch, eps, plan))
+                    launch(stream, addressof(arguments), 0)
+                if owned_by_graph:
+                    runtime.freeAsync(scratch, stream)
+            finally:
+                if previous != index:
+                    set_device(previous)
 
-        def on_stream(addresses: Sequence[int], eps: float) -> None:
-            stream = current_stream()
-            if not size:
-                launch(addresses, 0, eps, stream)
-            elif framework.name == "cupy" and stream and runtime.streamIsCapturing(stream):
-                # CuPy's pool would hand this memory out again while the graph still uses it.
-                owned_by_graph = runtime.mallocAsync(size, stream)
-                launch(addresses, owned_by_graph, eps, stream)
-                runtime.freeAsync(owned_by_graph, stream)
-            else:
-                scratch = allocate()  # Once freed, it is reused only behind this stream's work.
-                launch(addresses, framework.address(scratch), eps, stream)
+        return run
 
-        return functools.partial(self._as_current, on_stream)
+    def _launcher(self, launch: Launch) -> Callable[[int, int, int], None]:
+        grid = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
+        return functools.partial(driver.launchKernel, self._function(launch.variant), *grid)
 
     def _load(self, variant: Variant) -> int:
-        def load() -> int:
-            module = driver.moduleLoadData(compiler.image(variant, self._architecture))
-            function: int = driver.moduleGetFunction(module, variant.entry)
+        image, previous = compiler.image(variant, self._architecture), runtime.getDevice()
+        runtime.setDevice(self.index)
+        try:
+            function: int = driver.moduleGetFunction(driver.moduleLoadData(image), variant.entry)
             attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.funcSetAttribute(function, attribute, self.hardware.shared_bytes)
-            return function
-
-        return self._as_current(load)
-
-    def _as_current(self, work: Callable[..., T], *arguments: object) -> T:
-        previous = runtime.getDevice()
-        runtime.setDevice(self.index)  # Even if it is current: a new thread has no context yet.
-        try:
-            return work(*arguments)
         finally:
             if previous != self.index:
                 runtime.setDevice(previous)
+        return function
 
 
 @functools.cache

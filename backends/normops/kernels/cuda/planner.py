@@ -2,31 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from normops.arrays import DTYPES, accumulator
 from normops.interface import Problem
 from normops.kernels.cuda.job import (
     BOARD_BYTES,
-    INPUTS,
+    LARGEST_TEAM,
     SUMS_BYTES,
     VECTOR_BYTES,
     WARP,
     Job,
     Variant,
+    inputs,
 )
 from normops.kernels.preparation import walks
+from normops.operations import Shape
 
-_FORWARD = {2: [(4, 1024), (8, 512)], 4: [(4, 1024), (16, 512)], 8: [(4, 512), (16, 512)]}
-_BACKWARD = {2: [(4, 384)], 4: [(8, 384)], 8: [(4, 512)]}
-_RMS_BACKWARD = _BACKWARD | {2: [(4, 512)]}
-_WIDE_STREAM = {"forward": [(2, 512), (4, 512)], "backward": [(2, 384)]}
-"""By the bytes of an element, the ways to hold a row in registers: the first that fits is taken.
 
-Each is a `Variant`'s vectors and threads, with as many threads as spill no register. A float32
-stream beside 16-bit data takes twice the registers.
+class Way(NamedTuple):
+    """A way to hold a row in registers. The fields are those of a `Variant`."""
+
+    vectors: int
+    threads: int
+    early: int
+
+
+WAYS: dict[tuple[str, int], Sequence[tuple[int, int, int]]] = {
+    ("forward", 2): [(4, 768, 4), (8, 512, 4)],
+    ("forward", 4): [(4, 768, 4), (16, 512, 4)],
+    ("forward", 8): [(4, 512, 4), (8, 512, 2)],
+    ("mixed forward", 2): [(4, 640, 4), (8, 512, 4)],
+    ("wide forward", 2): [(2, 512, 4), (4, 512, 4)],
+    ("backward", 2): [(4, 384, 4)],
+    ("backward", 4): [(4, 384, 4), (8, 256, 4)],
+    ("backward", 8): [(4, 384, 2), (8, 256, 1)],
+    ("rms backward", 2): [(4, 512, 4)],
+    ("rms backward", 4): [(4, 384, 4), (8, 384, 2)],
+    ("fused backward", 2): [(2, 512, 2), (4, 384, 2)],
+    ("wide backward", 2): [(2, 384, 4)],
+    ("step", 2): [(2, 512, 4), (4, 512, 2)],
+    ("step", 4): [(4, 512, 4), (8, 512, 2)],
+    ("step", 8): [(4, 512, 1)],
+}
+"""By the kind of kernel and the bytes of an element. The first way that fits is taken.
+
+Each has as many threads as spill no register. Beside 16-bit data, a mixed kernel has float32
+parameters and a wide one a float32 stream, which take twice the registers.
 """
-LARGEST_TEAM = 512
+WIDEST_WHOLE_ROW, SEGMENT = 32_768, 8192
+"""A wider row is summed in segments, so that several blocks can share it."""
+RESERVED_SHARED_BYTES = 1024
+"""What CUDA keeps of a multiprocessor's shared memory for each block."""
+IN_FLIGHT = 8
+"""The partial sums that a thread of the columns kernel loads together."""
 SMALLEST_BLOCK = 128
 GROUP = 8
 """The threads that take a cache line together."""
@@ -66,56 +97,94 @@ def schedule(problem: Problem, limits: Limits, aligned: bool) -> Schedule:
     if not (aligned and _in_whole_vectors(problem, job) and shared <= limits.shared_bytes):
         variant, shared = _streaming(problem), BOARD_BYTES
     blocks, threads = _ceil(job.rows, job.teams), job.team * job.teams
+    segments = _ceil(job.width, job.segment)
+    if 2 * job.rows <= limits.multiprocessors and not problem.op.quantized:
+        job = replace(job, parts=min(segments, 2 * limits.multiprocessors // job.rows))
+    segment_bytes = job.rows * segments * 4 * SUMS_BYTES * (job.parts > 1)
     if variant.kernel == "forward":
-        return Schedule((Launch(variant, blocks, threads, shared, job),))
+        return Schedule(_rows(Launch(variant, blocks, threads, shared, job)), segment_bytes)
 
     # As many blocks as run at once, and all with the same number of rounds.
-    at_once = limits.multiprocessors * min(
-        variant.threads // threads, limits.shared_bytes // shared
-    )
+    with_room = (limits.shared_bytes + RESERVED_SHARED_BYTES) // (shared + RESERVED_SHARED_BYTES)
+    at_once = limits.multiprocessors * min(variant.threads // threads, with_room)
     blocks = _ceil(blocks, _ceil(blocks, at_once))
-    tiles = _ceil(job.width, WARP)
-    shares = blocks if variant.sums else _gathered_shares(job.rows, tiles, limits)
-    # Partial sums, then three numbers for each row, then three of twice the size.
+    shares = blocks if variant.sums else _gathered_shares(job.rows, _ceil(job.width, WARP), limits)
+    # Partial sums, then three numbers for each row, three of twice the size, and segments' sums.
     quick = _ceil(shares * share_bytes, VECTOR_BYTES) * VECTOR_BYTES
     careful = quick + _ceil(job.rows * 3 * real, VECTOR_BYTES) * VECTOR_BYTES
-    job = replace(job, shares=shares, quick_offset=quick, careful_offset=careful)
-    dtypes = variant.dtype, variant.stream_dtype, variant.parameter_dtype
-    columns = Variant("columns", *dtypes, COLUMN_THREADS)
-    down = min(COLUMN_THREADS, WARP * _ceil(job.rows, 4))
-    finish = Launch(columns, tiles, down, down * SUMS_BYTES, job)
-    gather = replace(finish, blocks=tiles * shares, job=replace(job, gathering=True))
+    end = careful + job.rows * 6 * real
+    job = replace(job, shares=shares, quick_offset=quick, careful_offset=careful, sums_offset=end)
     first = Launch(variant, blocks, threads, shared, job)
-    launches = (first, finish) if variant.sums else (first, gather, finish)
-    return Schedule(launches, careful + job.rows * 6 * real)
+    return Schedule((*_rows(first), *_columns(first, limits)), end + segment_bytes)
+
+
+def _rows(launch: Launch) -> tuple[Launch, ...]:
+    """Blocks that share a row first save the sums of their segments."""
+    if launch.job.parts == 1:
+        return (launch,)
+    launch = replace(launch, blocks=launch.blocks * launch.job.parts)
+    return replace(launch, job=replace(launch.job, gathering=True)), launch
+
+
+def _columns(rows: Launch, limits: Limits) -> tuple[Launch, ...]:
+    """The launches that turn what `rows` has left into dgamma and dbeta."""
+    job, own = rows.job, rows.variant
+    variant = Variant("columns", own.dtype, own.stream_dtype, own.parameter_dtype, COLUMN_THREADS)
+    threads = min(COLUMN_THREADS, WARP * _ceil(job.rows, 4))
+    # Narrower tiles make more blocks, and leave each thread no more shares than it loads at once.
+    fitting = (t for t in (WARP, WARP // 2) if job.shares * t <= IN_FLIGHT * threads)
+    tile = next((t for t in fitting if job.width >= t * limits.multiprocessors), WARP // 4)
+    launch = Launch(variant, _ceil(job.width, tile), threads, threads * 2 * SUMS_BYTES, job)
+    finish = replace(launch, job=replace(job, tile=tile))
+    if own.sums:
+        return (finish,)
+    blocks = _ceil(job.width, WARP) * job.shares
+    return replace(launch, blocks=blocks, job=replace(job, gathering=True)), finish
+
+
+def ways_key(problem: Problem) -> tuple[str, int]:
+    """Where in `WAYS` the problem's are."""
+    op, itemsize = problem.op, DTYPES[problem.dtype].itemsize
+    backward = op.direction == "backward"
+    kinds = {
+        "step": op.gated or op.modulated,
+        f"wide {op.direction}": problem.dtype != problem.stream_dtype,
+        f"mixed {op.direction}": problem.dtype != problem.parameter_dtype,
+        "fused backward": backward and op.fused,
+        "rms backward": backward and not op.centred,
+        op.direction: True,
+    }
+    return next((kind, itemsize) for kind in kinds if kinds[kind] and (kind, itemsize) in WAYS)
 
 
 def _variant_and_job(problem: Problem) -> tuple[Variant, Job]:
     """How a row is dealt out depends on its width and dtypes alone, and so do its bits."""
-    op, itemsize = problem.op, DTYPES[problem.dtype].itemsize
-    vectors = _ceil(problem.width * itemsize, VECTOR_BYTES)
-    variant, slots, team = _streaming(problem), 1, LARGEST_TEAM
-    table = _FORWARD if op.direction == "forward" else _BACKWARD if op.centred else _RMS_BACKWARD
-    ways = table[itemsize] if problem.dtype == problem.stream_dtype else _WIDE_STREAM[op.direction]
+    op, width = problem.op, problem.width
+    vectors = _ceil(width * DTYPES[problem.dtype].itemsize, VECTOR_BYTES)
+    variant, slots, team, segment = _streaming(problem), 1, LARGEST_TEAM, width
+    ways = (Way(*way) for way in WAYS[ways_key(problem)])
+    fitting = (w for w in ways if _team(vectors, w.vectors) <= min(w.threads, LARGEST_TEAM))
     if variant.across:
-        ways, team = [], 1
-    for slots, threads in ways:
-        if (needed := _team(vectors, slots)) <= min(threads, LARGEST_TEAM):
-            team = needed
-            if accumulator(problem.x.dtype) == accumulator(problem.parameter_dtype):
-                sums = 0 if op.direction == "forward" else 1 + op.centred
-                variant = replace(variant, threads=threads, vectors=slots, sums=sums)
-            break
+        team = 1
+    elif way := next(fitting, None):
+        slots, team = way.vectors, _team(vectors, way.vectors)
+        if accumulator(problem.x.dtype) == accumulator(problem.parameter_dtype):
+            sums = 0 if op.direction == "forward" else 1 + op.centred
+            variant = replace(variant, sums=sums, fused=op.fused or not sums, **way._asdict())
+    elif width > WIDEST_WHOLE_ROW:
+        segment = SEGMENT
     teams = SMALLEST_BLOCK // team if team <= WARP else 1
     run, strides = _strides(problem)
-    sizes = problem.rows, problem.width, run, team, teams, slots
-    return variant, Job(strides, *sizes, op.centred, problem.offset)
+    sizes = problem.rows, width, run, team, teams, slots
+    return variant, Job(strides, *sizes, op.centred, problem.offset, segment)
 
 
 def _streaming(problem: Problem) -> Variant:
-    op, dtypes = problem.op, (problem.dtype, problem.stream_dtype, problem.parameter_dtype)
-    offset, across = bool(problem.offset), op.axis is not None
-    return Variant(op.direction, *dtypes, LARGEST_TEAM, offset=offset, across=across)
+    op = problem.op
+    stream = accumulator(problem.dtype) if op.gate_first else problem.stream_dtype
+    dtypes, across = (problem.dtype, stream, problem.parameter_dtype), op.axis is not None
+    offset = bool(problem.offset)
+    return Variant(op.direction, *dtypes, LARGEST_TEAM, offset=offset, across=across, step=op.step)
 
 
 def _team(vectors: int, slots: int) -> int:
@@ -127,7 +196,7 @@ def _team(vectors: int, slots: int) -> int:
 def _strides(problem: Problem) -> tuple[int, tuple[int, ...]]:
     """The rows in a run, and the strides of the job."""
     (run, found), strides = walks(problem), list[int]()
-    for name in INPUTS[problem.op.direction]:
+    for name in inputs(problem.op):
         if walk := found.get(name):
             strides += [
                 walk.outer - run * walk.stride if run < problem.rows else 0,
@@ -140,8 +209,11 @@ def _strides(problem: Problem) -> tuple[int, tuple[int, ...]]:
 
 
 def _in_whole_vectors(problem: Problem, job: Job) -> bool:
-    spans = [job.width * DTYPES[problem.dtype].itemsize, *job.strides[0::3], *job.strides[1::3]]
-    dense = all(layout.strides[-1] == layout.itemsize for layout in problem.layouts.values())
+    spans, dense = [job.width * DTYPES[problem.dtype].itemsize], True
+    for place, name in enumerate(inputs(problem.op)):
+        if name in problem.layouts and problem.op.operand(name).shape is not Shape.PER_ROW:
+            spans += job.strides[3 * place : 3 * place + 2]
+            dense &= problem.layouts[name].strides[-1] == problem.layouts[name].itemsize
     return dense and not any(span % VECTOR_BYTES for span in spans)
 
 

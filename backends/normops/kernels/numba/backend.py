@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from normops.interface import Backend, Kernel, Problem
+from normops.operations import OP_NAMES, OPTIONS
 from normops.runtime import import_module
 
 
 class NumbaBackend(Backend):
-    options = ("axis", "offset", "residual")
+    ops, options = OP_NAMES, OPTIONS
     frameworks = ("numpy", "torch")
     requires: Mapping[str, str] = {"numba": "pip install numba", "llvmlite": "pip install numba"}
     writes_out = True

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import sys
-
-from normops.arrays import Layout, keys
+from normops.arrays import Layout
 from normops.interface import Kernel, Problem
+from normops.kernels import composed, quick_keys
 from normops.kernels.numba import planner, self_test
 from normops.kernels.numba.launcher import launcher
 from normops.kernels.preparation import densifying, is_scattered
 from normops.operations import PARAMETERS
-from normops.runtime import builtins, loader
+from normops.runtime import loader
 
 
 def plan(problem: Problem) -> Kernel:
-    with_torch = hasattr(sys.modules.get("torch"), "nn")
-    keys.fingerprint = builtins.fingerprinter(with_torch)
-    keys.shortcut = functools.partial(builtins.shortcut, with_torch)
+    quick_keys.install()
+    if problem.op.has_step and problem.op.direction == "backward":
+        return composed.plan(problem, plan)
     scattered = is_scattered(problem)
 
     def must_be_dense(name: str, layout: Layout) -> bool:

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from normops.arrays import DTYPES, Array, Framework
+from normops.arrays import Array, Framework, dtype_named
 from normops.interface import Operands, Problem
-from normops.kernels.numpy import rows
+from normops.kernels.numpy import rows, steps
 from normops.kernels.numpy.backend import fill
-from normops.operations import PARAMETERS
+from normops.operations import PARAMETERS, Op
 
 _VANISHING = 2.0**-100
 """The kernel has left a row out of dgamma only if all its xhat is smaller than this."""
@@ -26,6 +26,10 @@ def complete(problem: Problem, operands: Operands, eps: float, results: Sequence
     op, framework = problem.op, problem.framework
     given = {name: _borrow(framework, operands[name]) for name in problem.layouts}
     made = dict(zip(op.outputs, (_borrow(framework, result) for result in results), strict=True))
+
+    if op.has_step:
+        _complete_steps(op, given, eps, made)
+        return
 
     def by_rows(array: Array) -> Array:
         return np.moveaxis(array, problem.axis, -1)[None]
@@ -51,6 +55,24 @@ def complete(problem: Problem, operands: Operands, eps: float, results: Sequence
         if not _settle_sums(norm, hard["dy"], hard["x"], sums, totals):
             fill(problem, given, eps, [np.empty_like(made["dx"]), *totals])
     first[places] = found
+
+
+def _complete_steps(op: Op, given: Operands, eps: float, made: Operands) -> None:
+    """A deferred row of y starts with NaN. One of q is all NaN, which in int8 is zero."""
+    first = made[op.outputs[0]][None]
+    marked = np.logical_not if first.dtype == np.int8 else np.isnan
+    places = np.nonzero(marked(first[..., 0]))
+    if op.quantized:
+        places = tuple(index[marked(first[places]).all(axis=1)] for index in places)
+
+    def hard_rows(array: Array) -> Array:
+        return np.broadcast_to(array, (*first.shape[:-1], *(array.shape[-1:] or (1,))))[places]
+
+    hard = {name: a if name in PARAMETERS else hard_rows(a) for name, a in given.items()}
+    found = [hard_rows(result) for result in made.values()]
+    steps.fill(op, hard, eps, found)
+    for result, values in zip(made.values(), found, strict=True):
+        result[None][places] = values
 
 
 def _settle_sums(
@@ -84,4 +106,6 @@ def _borrow(framework: Framework, array: Array) -> Array:
         "strides": layout.strides,
         "typestr": f"u{layout.itemsize}",
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(DTYPES[layout.dtype])
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(
+        dtype_named(layout.dtype)
+    )

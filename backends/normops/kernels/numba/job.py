@@ -15,7 +15,8 @@ RECENT_ROWS = 8
 """How many rows of dgamma and dbeta are summed plainly before a compensated addition."""
 FEW_ROWS = SAVED_BYTES // LINE
 """The most rows of a job in strips. A cache line holds each one's statistics between stages."""
-ARRAYS = tuple(dict.fromkeys(name for op in OPS.values() for name in (*op.inputs, *op.outputs)))
+_COMPILED = [op for op in OPS.values() if op.direction == "forward" or not op.has_step]
+ARRAYS = tuple(dict.fromkeys(name for op in _COMPILED for name in (*op.inputs, *op.outputs)))
 
 
 def tile_rows(lanes: int, short: bool, across: bool) -> int:
@@ -52,6 +53,7 @@ JOB = np.dtype(
             "depth",  # Terms that a lane adds plainly before a compensated addition.
             "centred",
             "fused",
+            "static",  # Whether the scale of a quantized result is given.
             "scratch_stride",  # Bytes from one thread's scratch to the next one's.
             "sums",  # Where in a thread's scratch the sums over rows start.
             "sums_width",  # The width, rounded up to whole vectors.
@@ -80,8 +82,11 @@ class Variant:
     """Whether a vector holds one element of each of several rows, which lie side by side."""
     in_strips: bool = False
     """Whether results are written in a second stage. That changes no row's bits."""
+    step: str = ""
+    """Of `forward_steps`: "gate", "gate_first", "modulation", or the type to quantize to."""
 
     @property
     def module(self) -> str:
         """The kernel's source."""
-        return f"{__package__}.source.{self.direction}{'_across' * self.across}"
+        ending = "_across" * self.across + "_steps" * bool(self.step)
+        return f"{__package__}.source.{self.direction}{ending}"

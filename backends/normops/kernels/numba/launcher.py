@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from normops import pool
-from normops.arrays import DTYPES, Array, frameworks
+from normops.arrays import DTYPES, Array, dtype_named, frameworks
 from normops.interface import Kernel, Problem
 from normops.kernels.numba import deferred
 from normops.kernels.numba.job import JOB, VECTOR_BYTES
@@ -63,8 +63,9 @@ def _allocators(problem: Problem) -> list[Callable[[], Array]]:
     quicker = builtins.tensor_allocator if on_torch else builtins.array_allocator
     smallest_pooled = pool.SMALLEST_TENSOR if on_torch else pool.SMALLEST
     for index, (shape, dtype) in enumerate(problem.results().values()):
-        if math.prod(shape) * DTYPES[dtype].itemsize < smallest_pooled and not problem.ordinary:
-            found[index] = quicker(shape, DTYPES[dtype]) or found[index]
+        kind = dtype_named(dtype)
+        if math.prod(shape) * kind.itemsize < smallest_pooled and not problem.ordinary:
+            found[index] = quicker(shape, kind) or found[index]
     return found
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 
-from normops.arrays import DTYPES, Layout, accumulator
+from normops.arrays import DTYPES, accumulator
 from normops.interface import Problem
 from normops.kernels.numba.job import FEW_ROWS, RECENT_ROWS, VECTOR_BYTES, Variant, tile_rows
-from normops.kernels.preparation import Walk, walks
+from normops.kernels.preparation import Walk, all_layouts, walks
+from normops.operations import Shape
 from normops.runtime import target
 from normops.runtime.records import LINE
 from normops.runtime.threads import MAX_THREADS
@@ -57,22 +59,23 @@ def choose_variant(problem: Problem) -> Variant:
     dtypes = problem.dtype, problem.stream_dtype, problem.parameter_dtype
     across = problem.op.axis is not None
     bits = 64 if problem.width <= NARROW else 8 * DTYPES[accumulator(*dtypes)].itemsize
-    lanes = 8 * VECTOR_BYTES // bits
+    lanes, step = 8 * VECTOR_BYTES // bits, problem.op.step
+    if problem.op.gate_first:  # What is normalised is then no operand, and is not rounded.
+        dtypes = problem.dtype, f"float{bits}", problem.parameter_dtype
     short = problem.width <= lanes // 2 and not across
     # A backward has four sums, and they must leave half of the registers free.
     if short or (problem.op.direction == "backward" and target.register_bytes() < 64):
         lanes //= 2
     few_wide_rows = problem.rows <= FEW_ROWS and _bytes_moved(problem) >= problem.rows * WIDE_BYTES
-    in_strips = few_wide_rows and not across and not _gathered(problem, walks(problem)[1])
-    return Variant(
-        problem.op.direction, *dtypes, bits, lanes, short, bool(problem.offset), across, in_strips
-    )
+    in_strips = few_wide_rows and not (across or step or _gathered(problem, walks(problem)[1]))
+    flags = short, bool(problem.offset), across, in_strips
+    return Variant(problem.op.direction, *dtypes, bits, lanes, *flags, step)
 
 
 def schedule(problem: Problem, variant: Variant) -> Schedule:
     """For dense parameters of one dtype, and operands that `preparation.walks` can walk."""
     (run, found), op, width = walks(problem), problem.op, problem.width
-    layouts = _all_layouts(problem)
+    layouts = all_layouts(problem)
     gathered = _gathered(problem, found)
     if variant.across:  # Hard rows are gathered, and measured again like any others.
         measured = "sum" if "sum" in found else "x"
@@ -88,8 +91,12 @@ def schedule(problem: Problem, variant: Variant) -> Schedule:
     for name, rows in staged.items():
         arrays[name]["staging"] = scratch
         scratch += _whole(rows * width * layouts[name].itemsize, LINE)
+    if op.gate_first:  # Its gated rows take the place of that copy, each in whole vectors.
+        stride = _whole(width, variant.lanes) * variant.bits // 8
+        arrays["sum"] = {"staging": scratch, "stride": stride}
+        scratch += _whole(int(fields["tile"]) * stride, LINE)
 
-    operand_count = sum(name in found for name in op.inputs)
+    operand_count = sum(each.like_x for each in op.operands) + op.has_step
     elements = problem.rows * width * operand_count
     most_threads = _clamp(elements // ELEMENTS_PER_THREAD, 1, MAX_THREADS)
     strip = 8 * STRIP_BYTES // variant.bits if variant.in_strips else width
@@ -103,6 +110,7 @@ def schedule(problem: Problem, variant: Variant) -> Schedule:
         "offset": problem.offset,
         "centred": op.centred,
         "fused": op.fused,
+        "static": "static" in op.form,
         "sums": scratch,
         "sums_width": sums_width,
         "compensated": fields["items"] > RECENT_ROWS,
@@ -127,7 +135,8 @@ def _along_rows(
     """The job's fields for rows that lie one after another. An item is a row."""
     rows, itemsize, moved = problem.rows, problem.x.itemsize, _bytes_moved(problem)
     row_bytes, stride = problem.width * itemsize, found["x"].stride
-    read = sum(problem.width * own.itemsize for n, own in problem.layouts.items() if n in found)
+    like_x = (own for name, own in problem.layouts.items() if problem.op.operand(name).like_x)
+    read = sum(problem.width * own.itemsize for own in like_x)
     tile = _clamp(TILE_BYTES // read, 1, tile_rows(variant.lanes, variant.short, False))
     panel = _panel_rows(row_bytes, itemsize, stride == itemsize) if gathered else rows
     backward = variant.direction == "backward"
@@ -168,24 +177,19 @@ def _across_rows(
     }
 
 
-def _all_layouts(problem: Problem) -> dict[str, Layout]:
-    """Of the operands that are present, and of the results."""
-    results = problem.results().items()
-    return {**problem.layouts, **{n: replace(problem.x, shape=s, dtype=t) for n, (s, t) in results}}
-
-
 def _bytes_moved(problem: Problem) -> int:
-    layouts = _all_layouts(problem)
-    like_x = (own for name, own in layouts.items() if not problem.op.operand(name).per_column)
-    return problem.rows * problem.width * sum(layout.itemsize for layout in like_x)
+    layouts = all_layouts(problem)
+    of_rows = (own for name, own in layouts.items() if not problem.op.operand(name).per_column)
+    return sum(math.prod(layout.shape) * layout.itemsize for layout in of_rows)
 
 
 def _gathered(problem: Problem, found: dict[str, Walk]) -> list[str]:
     """The operands in whose rows the elements are not next to each other."""
     layouts = problem.layouts if problem.width > 1 else {}
-    return [
-        name for name in layouts if name in found and found[name].step != layouts[name].itemsize
-    ]
+    in_rows = (
+        n for n in layouts if n in found and problem.op.operand(n).shape is not Shape.PER_ROW
+    )
+    return [name for name in in_rows if found[name].step != layouts[name].itemsize]
 
 
 def _precision(variant: Variant) -> dict[str, float]:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from normops.arrays import DTYPES, frameworks
+from normops.arrays import CODES, DTYPES, frameworks
 from normops.interface import Problem
 from normops.kernels.numba import planner
 from normops.kernels.numba.job import Variant
 from normops.kernels.numba.launcher import launcher
-from normops.operations import OPS, Dtype
+from normops.kernels.numpy.backend import NumpyBackend
+from normops.operations import OPS, Dtype, Op, find, unpack
 
 _MEAN = 0.25
 """Small enough beside the row's spread that the row is measured in one pass, as most are."""
@@ -32,9 +33,9 @@ def passes(variant: Variant, compiled: dict[str, int]) -> bool:
         given = {"dy": dy, "x": xhat + _MEAN, "dresidual": ramp}
         expected = [wave + ramp, dy * xhat, dy]
     given["gamma"] = scale - variant.offset
-    op = OPS["add_layer_norm", variant.direction].given(
-        offset=float(variant.offset), axis=0 if variant.across else None
-    )
+    if variant.step:
+        given |= {"x": xhat, "gate": ramp - 4, "scale": ramp, "shift": wave}
+    op = _operation(variant).given(offset=float(variant.offset), axis=0 if variant.across else None)
     dtypes = {
         Dtype.DATA: variant.dtype,
         Dtype.STREAM: variant.stream_dtype,
@@ -43,5 +44,17 @@ def passes(variant: Variant, compiled: dict[str, int]) -> bool:
     operands = {o.name: given[o.name].astype(DTYPES[dtypes[o.dtype]]) for o in op.operands}
     problem = Problem.of(op, frameworks.get("numpy"), operands)
     results = launcher(problem, planner.schedule(problem, variant), compiled)(operands, 0.0, None)
-    pairs = zip(results, expected, strict=True)
-    return all(np.allclose(got.astype(np.float64), want, rtol=0, atol=1e-5) for got, want in pairs)
+    tolerance = 0.0
+    if variant.step:  # A sigmoid is not exact.
+        expected, tolerance = [*unpack(NumpyBackend().plan(problem)(operands, 0.0, None))], 0.01
+    pairs = zip(unpack(results), expected, strict=True)
+    return all(np.allclose(a.astype("f8"), b.astype("f8"), tolerance, 1e-5) for a, b in pairs)
+
+
+def _operation(variant: Variant) -> Op:
+    """One that uses all of the variant's code that a known row can reach."""
+    if variant.step in CODES:
+        return find("add_quantized_rms_norm").given(to=variant.step)
+    if variant.step.startswith("gate"):
+        return find("gated_rms_norm").given(gate_first=variant.step == "gate_first")
+    return OPS["modulated_layer_norm" if variant.step else "add_layer_norm", variant.direction]

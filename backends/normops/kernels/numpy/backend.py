@@ -9,14 +9,14 @@ import numpy as np
 
 from normops.arrays import Array
 from normops.interface import Backend, Kernel, Operands, Problem
-from normops.kernels.numpy import rows
-from normops.operations import pack
+from normops.kernels.numpy import rows, steps
+from normops.operations import OP_NAMES, OPTIONS, pack
 
 _BUFFER = 128
 
 
 class NumpyBackend(Backend):
-    options = ("axis", "offset", "residual")
+    ops, options = OP_NAMES, OPTIONS
     requires: Mapping[str, str] = {"numpy": "pip install numpy"}
     writes_out = True
     tight = True
@@ -35,6 +35,9 @@ class NumpyBackend(Backend):
 @np.errstate(all="ignore")  # NaN and infinity are results like any other.
 def fill(problem: Problem, operands: Operands, eps: float, results: Sequence[Array]) -> None:
     """Compute contiguous `results`."""
+    if problem.op.has_step:
+        steps.fill(problem.op, operands, eps, results)
+        return
     op, x, gamma, across = (
         problem.op,
         operands["x"],

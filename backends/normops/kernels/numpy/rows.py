@@ -49,7 +49,7 @@ def forward(norm: Norm, x: Array, gamma: Array, beta: Array, y: Array) -> None:
         if beta is not None:
             block += beta
         if strict and (odd := cramped | ~(abs(np.log2(variance[:, 0])) < np.log2(_ROOMY))).any():
-            xhat, _ = _standardise(x[rows][odd], eps, centred, strict)
+            xhat, _ = standardise(x[rows][odd], eps, centred, strict)
             block[odd] = (xhat if gamma is None else xhat * Scaled.of(gamma, strict)).plus(beta)
         y[rows] = _towards(y, block)
 
@@ -68,30 +68,37 @@ def backward(
     weights = None if gamma is None else Scaled.of(_scale(gamma, offset), strict)
     columns = [ColumnSums(width) for _ in sums]
     for rows in _blocks(x):
-        scaled_xhat, rstd = _standardise(x[rows], eps, centred, strict)
+        xhat, rstd = standardise(x[rows], eps, centred, strict)
         upstream = Scaled.of(dy[rows], strict)
-        for column, terms in zip(columns, (upstream * scaled_xhat, upstream), strict=False):
+        for column, terms in zip(columns, (upstream * xhat, upstream), strict=False):
             column.add(terms)
-        g = (upstream if weights is None else upstream * weights).aligned(axis=1)
-        xhat = scaled_xhat.plus()
-        inner = g.value - xhat * _mean_product(g.value, xhat, strict)
-        if centred:
-            inner -= _mean(g.value, strict)
+        g = upstream if weights is None else upstream * weights
         addend = None if dresidual is None else dresidual[rows]
-        block = (Scaled(inner, g.exponent) * rstd).plus(addend)
-        dx[rows] = _towards(dx, block)
+        dx[rows] = _towards(dx, input_gradient(g, xhat, rstd, centred).plus(addend))
     for result, column in zip(sums, columns, strict=True):
         result[...] = column.total()
 
 
-def _standardise(x: Array, eps: float, centred: bool, strict: bool) -> tuple[Scaled, Scaled]:
-    """xhat and rstd, over the whole range of x and eps."""
+def input_gradient(g: Scaled, xhat: Scaled, rstd: Scaled, centred: bool) -> Scaled:
+    """dx, from g = dy * gamma."""
+    g, plain, strict = g.aligned(axis=1), xhat.plus(), g.exponent is not None
+    inner = g.value - plain * _mean_product(g.value, plain, strict)
+    if centred:
+        inner -= _mean(g.value, strict)
+    return Scaled(inner, g.exponent) * rstd
+
+
+def standardise(
+    x: Array, eps: float, centred: bool, strict: bool, exponent: Array = 0
+) -> tuple[Scaled, Scaled]:
+    """xhat and rstd, over the whole range of x and eps. Strict rows may have an `exponent`."""
     block = x.astype(np.float64, order="C")
     if not strict:
         rstd = 1 / np.sqrt(_centre(block, centred, strict) + eps)
         return Scaled(block * rstd), Scaled(rstd)
     _, unit = np.frexp(np.abs(block).max(axis=1, keepdims=True))
     variance = _centre(np.ldexp(block, -unit, out=block), centred, strict)
+    unit = unit + exponent
     # The standard deviation is near 2**spread, or below it by no more than the precision.
     spread = np.maximum(
         np.where(variance == 0, LOWEST, unit), np.frexp(eps)[1] // 2 if eps else LOWEST

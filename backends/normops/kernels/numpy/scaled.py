@@ -29,7 +29,16 @@ class Scaled:
         exponent = None if self.exponent is None else self.exponent + other.exponent
         return Scaled(self.value * other.value, exponent)
 
-    def aligned(self, axis: int) -> Scaled:
+    def __add__(self, other: Scaled) -> Scaled:
+        if self.exponent is None:
+            return Scaled(self.value + other.value)
+        a, b = self.aligned(axis=()), other.aligned(axis=())
+        top = np.maximum(a.exponent, b.exponent)
+        return Scaled(
+            np.ldexp(a.value, a.exponent - top) + np.ldexp(b.value, b.exponent - top), top
+        )
+
+    def aligned(self, axis: int | tuple[int, ...]) -> Scaled:
         """The same numbers with one exponent along `axis`, ready to be summed."""
         if self.exponent is None:
             return self

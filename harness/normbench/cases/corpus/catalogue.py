@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from normbench.cases.corpus import behaviour, combinations, forms, numbers, shapes
+from normbench.cases.corpus import behaviour, combinations, forms, numbers, shapes, steps
 from normbench.cases.corpus.kinds import Case, CaseMaker, Kind
 from normbench.cases.inputs import has_axis
 from normbench.errors import UsageError
 from normops.operations import Op
 
-_ALL = [*numbers.KINDS, *shapes.KINDS, *combinations.KINDS, *behaviour.KINDS, *forms.KINDS]
+_ALL = [
+    *numbers.KINDS,
+    *shapes.KINDS,
+    *combinations.KINDS,
+    *behaviour.KINDS,
+    *forms.KINDS,
+    *steps.KINDS,
+]
 KINDS: dict[str, Kind] = {kind.name: kind for kind in sorted(_ALL, key=lambda kind: not kind.core)}
 
 
@@ -30,6 +37,8 @@ def select(names: tuple[str, ...]) -> list[Kind]:
 
 def cases(kind: Kind, op: Op, dtype: str, eps: float, seed: int, device: str) -> Iterator[Case]:
     """The cases of one kind, made one at a time. There are none where it does not apply."""
+    if not op.has_options(kind.form):
+        return
     op = kind.in_form(op)
     for case in kind.make(CaseMaker(kind.name, op, dtype, eps, seed, device)):
         rank = len(case.shape)

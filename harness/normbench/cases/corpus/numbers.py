@@ -135,6 +135,11 @@ def mixed_dtypes(make: CaseMaker) -> Iterator[Case]:
         for width in (24, VECTOR_WIDTH, 515):
             given = {name: Placed.of(cast(make.normal(width), dtype)) for name in PARAMETERS}
             yield make.of(f"{dtype} gamma and beta", make.normal(5, width), None, **given)
+            if make.op.modulated:
+                given |= {
+                    n: Placed.of(cast(make.normal(2, 1, width), dtype)) for n in ("scale", "shift")
+                }
+                yield make.of(f"{dtype} parameters", make.normal(2, 5, width), None, **given)
 
 
 @KINDS.core

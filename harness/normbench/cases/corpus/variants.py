@@ -12,7 +12,7 @@ from normbench.cases.corpus.kinds import Case, CaseMaker
 from normbench.cases.inputs import Inputs, Placed
 from normbench.cases.values import cast, laid_out
 from normops.arrays import Array
-from normops.operations import PARAMETERS
+from normops.operations import PARAMETERS, Shape
 
 
 def _each_operand(case: Case, change: Callable[[str, Placed], Placed]) -> Case:
@@ -32,7 +32,8 @@ def with_width(case: Case, width: int) -> Case:
     documented = None
     if case.documented and width % case.shape[-1] == 0:  # Whole repeats keep a row's statistics.
         documented = resized(case.documented[0]), case.documented[1]
-    found = _each_operand(case, lambda name, placed: placed.like(resized(placed.array)))
+    per_row = {each.name for each in case.steps[0].op.operands if each.shape is Shape.PER_ROW}
+    found = _each_operand(case, lambda n, p: p if n in per_row else p.like(resized(p.array)))
     return replace(found, documented=documented)
 
 
@@ -113,7 +114,13 @@ def with_ordinary_values(case: Case) -> Case:
     if "dy" in ordinary and case.repeats > 1:  # Its zeros are part of how the case is stacked.
         ordinary["dy"] = first.arrays["dy"]
     case = replace(case, steps=(replace(first, eps=make.eps),), documented=None)
-    return _each_operand(case, lambda name, p: p.refilled(cast(ordinary[name], p.layout.dtype)))
+
+    def refilled(name: str, placed: Placed) -> Placed:
+        return placed.refilled(
+            cast(np.resize(ordinary[name], placed.layout.shape), placed.layout.dtype)
+        )
+
+    return _each_operand(case, refilled)
 
 
 def _maker(step: Inputs) -> CaseMaker:

@@ -3,22 +3,34 @@
 // With g = dy * (offset + gamma):  dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd + dresidual.
 #include "block_sums.cuh"
 
-template <class Walk> constexpr bool RESIDENT = false;
-template <int SLOTS> constexpr bool RESIDENT<Resident<SLOTS>> = true;
+INLINE Index rows_per_round(const Job& job) { return Index(gridDim.x) / parts(job) * job.teams; }
 
-INLINE Index rows_per_round(const Job& job) { return Index(gridDim.x) * job.teams; }
+// g, for the passes that need it.
+template <class Kept, class Later> struct Gradient {
+    static constexpr bool EXISTS = true;
+    const Job& job;
+    const Kept& dy;
+    Later& gamma;
+
+    template <class Place> INLINE auto weights(Place at) const { return with_offset(job, gamma(at)); }
+    template <class Place> INLINE auto operator()(Place at) const { return dy(at) * weights(at); }
+    template <class Walk, class F> INLINE void along(const Walk& walk, F visit) {
+        walk.each(visit, gamma);
+        gamma.rewind();
+    }
+};
 
 // Whether g is in the quick range, given the size of its two means.
-template <class Walk, class Kept>
-INLINE bool in_range(const Team& team, const Walk& walk, const Kept& dy, Scale scale, Real size) {
+template <class Walk, class G>
+INLINE bool in_range(const Team& team, const Walk& walk, G& g, Real size) {
     bool faint = size < 1 / ROOM;
     if (team.wanted(faint)) {
         // The terms may only have cancelled, or be exactly zero.
         bool nonzero = false, strong = false;
-        walk.each([&](auto at) {
-            const auto weights = scale(at), terms = dy(at);
+        g.along(walk, [&](auto at) {
+            const auto weights = g.weights(at), terms = g.dy(at);
             nonzero |= terms.any([&](Real term, int j) { return term != 0 && weights.at[j] != 0; });
-            strong |= (terms * weights).any([](Real g, int) { return fabs(g) >= 1 / ROOM; });
+            strong |= (terms * weights).any([](Real each, int) { return fabs(each) >= 1 / ROOM; });
         });
         faint &= team.any(nonzero) & !team.any(strong);
     }
@@ -26,78 +38,87 @@ INLINE bool in_range(const Team& team, const Walk& walk, const Kept& dy, Scale s
 }
 
 // A block has few rows in flight, so it asks for the next ones while it works on these.
-INLINE void prefetch_next(const Job& job, const Team& team, const Row& row) {
-    constexpr int FETCHED = 64, EACH = VECTORS * VECTOR_BYTES;
-    if (job.run < job.rows || row.number + rows_per_round(job) >= job.rows) return;
+template <class T> INLINE void prefetch_next(const Job& job, const Team& team, Input which, Line<T> line) {
+    constexpr int FETCHED = 64, EACH = VECTORS * VECTOR * SIZE<T>;
+    const char* next = line.start + rows_per_round(job) * job.strides[which].row;
 #pragma unroll
     for (int part = 0; part < EACH; part += FETCHED) {
-        const int offset = team.member * EACH + part;
-        const auto ask = [&](Input which, int byte) {
-            const auto line = row.input<Element>(which);
-            if (line.present)
-                prefetch(line.start + rows_per_round(job) * job.strides[which].row + byte);
-        };
-        if (offset < int(job.width) * SIZE<Element>) ask(DY, offset);
-        constexpr int WIDER = SIZE<Stream> / SIZE<Element>;
-#pragma unroll
-        for (int i = 0; i < WIDER; ++i) {
-            const int byte = offset * WIDER + i * FETCHED;
-            if (byte < int(job.width) * SIZE<Stream>) ask(X, byte), ask(DRESIDUAL, byte);
-        }
+        const unsigned offset = team.member * EACH + part;
+        if (line.present && offset < unsigned(job.width) * SIZE<T>) prefetch(next + offset);
     }
 }
 
-template <class Walk, class Columns>
+template <class Walk, class Later, class Columns>
 INLINE bool differentiate(const Job& job, Team& team, const Walk& walk, const Row& row,
-                          Columns& columns) {
+                          Later& gamma, Columns& columns) {
     using N = typename Walk::Number;
-    const Scale scale(job);
-    const auto x = walk.keep(row.input<Stream>(X));
-    const auto dy = walk.keep(row.input<Element>(DY));
+    const auto x_line = row.input<Stream>(X), dresidual_line = only_if(FUSED, row.input<Stream>(DRESIDUAL));
+    const auto dy_line = row.input<Element>(DY);
+    const auto x = walk.keep(x_line);
+    const auto dy = walk.keep(dy_line);
+    auto dresidual = walk.later(dresidual_line, 0);
     if constexpr (RESIDENT<Walk>) {
-        prefetch_next(job, team, row);
+        if (job.run >= job.rows && row.number + rows_per_round(job) < job.rows) {
+            prefetch_next(job, team, X, x_line);
+            prefetch_next(job, team, DY, dy_line);
+            prefetch_next(job, team, DRESIDUAL, dresidual_line);
+        }
         columns.next_row();
     }
 
-    // dgamma is held to the precision of Real, whatever the dtype of x.
-    const auto measured = measure<Real>(job, team, walk, x);
+    Gradient<decltype(dy), decltype(gamma)> g{job, dy, gamma};
+    const auto measured = measure(job, team, walk, x, g);
+    if (walk.only_gathers()) return true;
     auto standardise = measured.standardise;
-    // NaN fails the row below, and tells the columns kernel to take its careful path too.
+    // NaN tells the columns kernel to take its careful path too.
     if (!measured.in_range) standardise.gain = N(bit_cast<float>(0x7fffffff));
-    if (team.member == 0 && walk.width) save(job, row.number, standardise);
-
-    const auto lifted = lift(standardise);
-    Sums<Sum<N, Stream>> sums;
-    walk.each([&](auto at) {
-        const auto xhat = at.unpadded(lifted(x(at))), upstream = dy(at);
-        const auto g = upstream * scale(at);
-        if (job.centred()) sums.first.add(g.total());
-        sums.second.add(g.dot(xhat));
-        if constexpr (RESIDENT<Walk>) columns.add(at, upstream, xhat);
-    });
-    sums = team.total(sums);
-    const N g_mean = sums.first.value() * N(job.per_element);
-    const N slope = lower(sums.second.value() * N(job.per_element));
+    if (team.member == 0 && walk.width && part(job) == 0) save(job, row.number, standardise);
+    bool sound = true;
     if constexpr (QUICK<N>) {
-        if (!in_range(team, walk, dy, scale, fabs(g_mean) + fabs(slope))) return false;
+        const Real size = fabs(measured.g_mean) + fabs(measured.slope);
+        sound = in_range(team, walk, g, size) && measured.in_range;
     }
+    if (!RESIDENT<Walk> && !sound) return false;
 
-    const auto dresidual = row.input<Stream>(DRESIDUAL);
-    walk.each([&](auto at) {
-        const auto g = dy(at) * scale(at);
-        const auto inner = fma(standardise(x(at)), -slope, g - g_mean);
-        row.store<Stream>(DX, at, fma(inner, standardise.gain, dresidual.otherwise(0, at)));
-    });
-    return true;
+    // 16-bit results have bits to spare, so there the lifted xhat serves dx as well.
+    constexpr bool NARROW = SIZE<Stream> == 2;
+    const N slope = NARROW ? lower(measured.slope) : measured.slope;
+    const auto write_dx = [&](Standardiser<N> by) {
+        const auto lifted = lift(by);
+        const auto visit = [&](auto at) {
+            using Values = typename decltype(at)::Values;
+            const Values upstream = dy(at), weights = g.weights(at), values = x(at);
+            const Values lifted_xhat = lifted(values), xhat = NARROW ? lifted_xhat : by(values);
+            if constexpr (RESIDENT<Walk>) columns.add(at, upstream, lifted_xhat);
+            const Values centred = NARROW ? fma(upstream, weights, -measured.g_mean)
+                                          : upstream * weights - measured.g_mean;
+            const Values dx = fma(fma(xhat, -slope, centred), by.gain, dresidual(at));
+            if (sound) row.store<Stream>(DX, at, dx);
+        };
+        walk.each_own(visit, gamma, dresidual);
+    };
+    // With a shift that is known to be zero, the compiler drops the subtraction.
+    if (!(RESIDENT<Walk> && NARROW) || team.wanted(standardise.shift != N(0))) write_dx(standardise);
+    else write_dx({N(0), standardise.gain, standardise.bias});
+    gamma.rewind();
+    return sound;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) normops_backward(const Job job) {
     Team team(job);
     BlockSums<VECTORS, SUMS> columns(job, team);
-    for (Index first = Index(blockIdx.x) * job.teams; first < job.rows;
-         first += rows_per_round(job)) {
-        on_row(job, team, first, [&](const auto& walk, const Row& row) {
-            return differentiate(job, team, walk, row, columns);
+    const Quick any_row{job, team, job.width};
+    auto gamma = any_row.later(parameter(job, GAMMA), 1);  // It stays for all of the block's rows.
+    for (Index first = first_row(job); first < job.rows; first += rows_per_round(job)) {
+        on_row(job, team, first, [&](auto walk, const Row& row) {
+            if constexpr (QUICK<typename decltype(walk)::Number>) {
+                return differentiate(job, team, walk, row, gamma, columns);
+            } else {
+                auto own = walk.later(parameter(job, GAMMA), 1);
+                differentiate(job, team, walk, row, own, columns);
+                gamma.fetch(0);  // So its registers are free for the careful path.
+                return true;
+            }
         });
     }
     columns.finish();

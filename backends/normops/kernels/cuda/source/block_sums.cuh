@@ -37,10 +37,9 @@ template <int SLOTS, int COUNT> class BlockSums {
 
     INLINE void flush() {
         each([](Values& sums, Values totals) {
-            CompensatedSum<Values> sum{totals, Values(-0.0)};
-            sum.add(sums);
-            sums = sum.low;
-            return sum.high;
+            const Values larger = totals + sums;
+            sums = sums - (larger - totals);
+            return larger;
         });
         rows = 0;
     }

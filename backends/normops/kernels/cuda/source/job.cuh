@@ -28,8 +28,17 @@ constexpr int WARP = 32;
 constexpr int VECTOR_BYTES = 16;
 constexpr int VECTOR = VECTOR_BYTES / SIZE<Element>;
 
-enum Input { X, RESIDUAL, GAMMA, BETA, DY = RESIDUAL, DRESIDUAL = BETA };
-enum Output { Y, SUM, DX = Y, DGAMMA, DBETA };
+// What a forward does besides adding a residual and normalising. The last two quantize.
+enum class Step { none, gate, gate_first, modulation, float8_e4m3fn, int8 };
+constexpr bool QUANTIZES = STEP == Step::float8_e4m3fn || STEP == Step::int8;
+
+enum Input {
+    X, RESIDUAL, GAMMA, BETA, SHIFT,
+    GATE = RESIDUAL, SCALE = RESIDUAL, STATIC_SCALE = BETA, DY = RESIDUAL, DRESIDUAL = BETA,
+};
+enum Output { Y, ROW_SCALES, SUM, DX = Y, DGAMMA, DBETA };
+
+INLINE bool rarely(bool holds) { return __builtin_expect(holds, false); }
 
 // In bytes. After each run of rows, `jump` comes on top of the row stride.
 struct Strides {
@@ -37,23 +46,30 @@ struct Strides {
 };
 
 struct Job {
-    const char* inputs[4];  // Null where absent.
+    const char* inputs[5];  // Null where absent.
     char* outputs[3];       // Contiguous.
     char* scratch;
     double eps;
-    Strides strides[4];
+    Strides strides[5];
     Index rows, width, run;
     Index shares;                        // Partial sums of each column.
     Index quick_offset, careful_offset;  // Of the rows' statistics in the scratch.
+    Index segment;                       // Columns that are summed apart; at most the width.
+    Index sums_offset;                   // Of the segments' sums in the scratch.
     double per_element;                  // 1 / width.
     double offset;                       // It is added to gamma, in a variant with OFFSET.
     int team, team_bits;                 // Threads for each row, and the bits that count them.
     int teams;                           // In each block.
     int slots;                           // Vectors that a thread takes from one stretch of a row.
     int subtracts_mean;
-    int gathering;  // Whether the columns kernel makes partial sums, or adds them up.
+    int gathering;  // Whether the kernel only makes partial sums, for the next launch to add up.
+    int parts;      // Blocks that share a row, each with its own segments.
+    int tile;       // Columns that a block of the columns kernel takes.
 
     // A variant that gathers the column sums has registers for dbeta only if there is one.
-    INLINE bool centred() const { return SUMS ? SUMS == 2 : subtracts_mean; }
+    INLINE bool centred() const {
+        if (STEP != Step::none) return STEP == Step::modulation;
+        return SUMS ? SUMS == 2 : subtracts_mean;
+    }
 };
 static_assert(sizeof(Job) == JOB_BYTES, "job.py packs another layout");

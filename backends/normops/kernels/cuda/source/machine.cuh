@@ -3,6 +3,7 @@
 #pragma once
 
 #define INLINE __device__ __forceinline__
+#define OUT_OF_LINE [[maybe_unused]] static __device__ __noinline__
 
 template <class T> INLINE T read(const char* address) {
     return __ldg(reinterpret_cast<const T*>(address));
@@ -12,6 +13,15 @@ template <class T> INLINE T read(const char* address) {
 INLINE uint4 read_once(const char* address) {
     uint4 words;
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(address));
+    return words;
+}
+
+// For what all rows share. Unlike `read`, the compiler cannot put it off until its first use.
+INLINE uint4 read_now(const char* address) {
+    uint4 words;
+    asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                  : "l"(address));
     return words;

@@ -18,7 +18,7 @@ struct Ranged {
     INLINE explicit operator float() const { return float(double(*this)); }
 };
 
-static __device__ __noinline__ Ranged fma(Ranged a, Ranged b, Ranged c) {
+OUT_OF_LINE Ranged fma(Ranged a, Ranged b, Ranged c) {
     const int product = a.exponent + b.exponent, addend = c.exponent, top = max(product, addend);
     // Beside the larger term, 2^-200 is as good as anything smaller.
     const auto weight = [top](int exponent) {
@@ -46,7 +46,7 @@ INLINE Ranged rough_inverse_root(Ranged a) {
 }
 
 // The arithmetic of the careful path. No product of the operands leaves its range.
-using Wide = Either<sizeof(Real) == 8, Ranged, double>;
+using Wide = Either<sizeof(Real) == 8 || STEP == Step::gate_first, Ranged, double>;
 
 // The quick path takes squares and gradients between 1 / ROOM and ROOM. The rest of Real's
 // range is then enough for their products and sums.
@@ -84,13 +84,13 @@ template <class N> struct CompensatedSum {
 // A sum in N that is good enough for results of type T.
 template <class N, class T> using Sum = Either<AMPLE<N, T>, PlainSum<N>, CompensatedSum<N>>;
 
-// Two sums that are gathered together.
-template <class S> struct Sums {
-    S first, second;
+// Several sums that are gathered together.
+template <class S, int COUNT> struct Sums {
+    S at[COUNT];
 
-    INLINE void add(Sums other) {
-        first.add(other.first);
-        second.add(other.second);
+    INLINE void add(const Sums& other) {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) at[i].add(other.at[i]);
     }
 };
 

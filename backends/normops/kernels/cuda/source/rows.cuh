@@ -1,9 +1,4 @@
-// Walks along a row. A walk hands each member of a team its places, and an operand called
-// with a place gives the values there.
-//
-// `Resident` holds a row in registers and needs whole, aligned vectors. `Streaming` takes any
-// row, and reads it again in each pass. Both deal a row out alike, so they give the same bits.
-// Rows that lie side by side (ACROSS) are streamed by teams of one, so a warp reads across them.
+// Where a row lies, and the places along it that a thread takes.
 #pragma once
 #include "team.cuh"
 
@@ -57,36 +52,22 @@ template <class T> struct Line {
             return N(j < at.count ? read_scalar<T>(first + j * at.pitch * step) : 0);
         });
     }
-
-    // The values of an operand that is 0 or 1 where it is absent.
-    template <class Place> INLINE auto otherwise(int absent, Place at) const {
-        return present ? (*this)(at) : typename Place::Values(absent);
-    }
-    INLINE Whole::Values otherwise(int absent, Whole at) const {
-        const uint4 filler = absent ? ones(T()) : uint4{};
-        const auto part = [&](int offset) {
-            return present ? read<uint4>(at.in<SIZE<T>>(start) + offset) : filler;
-        };
-        return Packed<T>::from(part).template values<Real>();
-    }
 };
+
+// An operand that this variant cannot have is known to be absent, and takes no register.
+template <class T> INLINE Line<T> only_if(bool possible, Line<T> line) {
+    return possible ? line : Line<T>{};
+}
 
 INLINE Line<Parameter> parameter(const Job& job, Input which) {
     return {job.inputs[which], job.strides[which].column, job.inputs[which] != nullptr};
 }
 
 // offset + gamma.
-struct Scale {
-    Line<Parameter> gamma;
-    Real offset;
-
-    INLINE explicit Scale(const Job& job) : gamma(parameter(job, GAMMA)), offset(Real(job.offset)) {}
-
-    template <class Place> INLINE auto operator()(Place at) const {
-        if constexpr (OFFSET) return gamma.otherwise(1, at) + typename Place::Values(offset);
-        else return gamma.otherwise(1, at);
-    }
-};
+template <class Values> INLINE Values with_offset(const Job& job, Values gamma) {
+    if constexpr (OFFSET) return gamma + Values(Real(job.offset));
+    else return gamma;
+}
 
 // Where a row lies in the inputs and outputs that have x's shape.
 struct Row {
@@ -124,119 +105,3 @@ struct Row {
         }
     }
 };
-
-template <int SLOTS> struct Resident {
-    using Number = Real;
-    int first, width;
-
-    INLINE Resident(const Job&, const Team& team, Index width)
-        : first(afresh(first_column(team, SLOTS))), width(width) {}
-
-    INLINE bool has(int slot) const { return slot * STRIDE < width - first; }
-
-    template <class F> INLINE void each(F visit) const {
-#pragma unroll
-        for (int slot = 0; slot < SLOTS; ++slot)
-            if (has(slot)) visit(Whole{first, slot});
-    }
-
-    // No load waits for a branch or for another load, so all are in flight together.
-    template <class T> INLINE Packed<T> fetch(Line<T> line, int slot) const {
-        const char* address = Whole{first, slot}.in<SIZE<T>>(line.start);
-        return Packed<T>::from(
-            [&](int offset) { return has(slot) ? read_once(address + offset) : uint4{}; });
-    }
-
-    template <class T> struct Kept {
-        const Resident& walk;
-        Packed<T> slots[SLOTS];
-
-        INLINE Whole::Values operator()(Whole at) const {
-            return slots[at.slot].template values<Real>();
-        }
-
-        INLINE void add(Line<T> addend) {
-#pragma unroll
-            for (int slot = 0; slot < SLOTS; ++slot) {
-                const auto other = walk.fetch(addend, slot).template values<Real>();
-                slots[slot] = Packed<T>::of((*this)(Whole{walk.first, slot}) + other);
-            }
-        }
-    };
-
-    template <class T> INLINE Kept<T> keep(Line<T> line) const {
-        Kept<T> kept{*this};
-#pragma unroll
-        for (int slot = 0; slot < SLOTS; ++slot) kept.slots[slot] = fetch(line, slot);
-        return kept;
-    }
-
-    // In the stream's dtype, so that a residual can be added in place.
-    template <class T> INLINE Kept<Stream> keep_as_stream(Line<T> line) const {
-        if constexpr (SIZE<T> == SIZE<Stream>) {
-            return keep(line);
-        } else {
-            const auto narrow = keep(line);
-            Kept<Stream> kept{*this};
-#pragma unroll
-            for (int slot = 0; slot < SLOTS; ++slot)
-                kept.slots[slot] = Packed<Stream>::of(narrow(Whole{first, slot}));
-            return kept;
-        }
-    }
-};
-
-template <class N, int LENGTH> struct Streaming {
-    using Number = N;
-    const Job& job;
-    const Team& team;
-    Index width;
-
-    template <class F> INLINE void each(F visit) const {
-        // Rows of broken vectors are seldom aligned. Neighbours then take neighbouring columns.
-        const bool whole = !ACROSS && LENGTH == VECTOR && width % VECTOR == 0;
-        const int pitch = whole ? 1 : team.size, slots = whole ? job.slots : 1;
-        Index column = whole ? Index(first_column(team, slots)) : team.member;
-#pragma unroll 1
-        for (int slot = 1; column < width; ++slot) {
-            const int left = min(width - column, Index(pitch * LENGTH));
-            int count = 0;
-#pragma unroll
-            for (int j = 0; j < LENGTH; ++j) count += j * pitch < left;
-            visit(Ragged<N, LENGTH>{column, pitch, count});
-            column += STRIDE;
-            if (slot == slots) column += (team.size * LENGTH - STRIDE) * slots, slot = 0;
-        }
-    }
-
-    template <class T> struct Kept {
-        Line<T> line;
-        Line<Stream> addend;
-
-        INLINE Vector<N, LENGTH> operator()(Ragged<N, LENGTH> at) const {
-            const Ragged<Holder<Element>, LENGTH> held{at.column, at.pitch, at.count};
-            auto values = line(held);
-            if (addend.present) {
-                const auto sums = values + addend(held);
-                values = values.of([&](int j) { return round_to<Stream>(sums.at[j]); });
-            }
-            return Vector<N, LENGTH>::of([&](int j) { return N(values.at[j]); });
-        }
-        INLINE void add(Line<Stream> other) { addend = other; }
-    };
-
-    template <class T> INLINE Kept<T> keep(Line<T> line) const { return {line, {}}; }
-    INLINE Kept<Element> keep_as_stream(Line<Element> line) const { return keep(line); }
-};
-
-using Quick = Either<(VECTORS > 0), Resident<VECTORS>, Streaming<Real, VECTOR>>;
-using Careful = Streaming<Wide, 1>;
-
-// Calls attempt(walk, row) for the team's row, of those that the block takes from `first` on.
-// If that returns false, it is called again with a careful walk.
-template <class F> INLINE void on_row(const Job& job, const Team& team, Index first, F attempt) {
-    const Row row(job, afresh(first + team.number));
-    const bool present = row.number < job.rows;
-    const bool failed = !attempt(Quick{job, team, present ? job.width : 0}, row) && present;
-    if (team.wanted(failed)) attempt(Careful{job, team, failed ? job.width : 0}, row);
-}

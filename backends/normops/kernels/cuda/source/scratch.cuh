@@ -22,18 +22,9 @@ template <class N> INLINE char* statistics_of(const Job& job, Index row) {
            row * sizeof(Standardiser<N>);
 }
 
-template <class N> struct Fields {
-    Either<sizeof(N) == 4, unsigned, Index> at[sizeof(Standardiser<N>) / (sizeof(N) == 4 ? 4 : 8)];
-};
-
 // A row that is out of the quick range has a quick gain of NaN, and careful statistics too.
 template <class N> INLINE void save(const Job& job, Index row, Standardiser<N> standardise) {
-    char* address = statistics_of<N>(job, row);
-#pragma unroll
-    for (const auto field : bit_cast<Fields<N>>(standardise).at) {
-        write(address, field);
-        address += sizeof(field);
-    }
+    write_words(statistics_of<N>(job, row), standardise);
 }
 
 template <class N> INLINE Standardiser<N> saved(const Job& job, Index row) {
@@ -41,12 +32,5 @@ template <class N> INLINE Standardiser<N> saved(const Job& job, Index row) {
         const auto quick = saved<Real>(job, row);
         if (isfinite(quick.gain)) return {N(quick.shift), N(quick.gain), N(quick.bias)};
     }
-    const char* address = statistics_of<N>(job, row);
-    Fields<N> fields;
-#pragma unroll
-    for (auto& field : fields.at) {
-        field = read<Either<sizeof(N) == 4, unsigned, Index>>(address);
-        address += sizeof(field);
-    }
-    return bit_cast<Standardiser<N>>(fields);
+    return read_words<Standardiser<N>>(statistics_of<N>(job, row));
 }

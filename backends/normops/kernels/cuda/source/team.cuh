@@ -6,12 +6,10 @@
 #include "vectors.cuh"
 
 constexpr unsigned ALL_LANES = 0xffffffff;
+constexpr int MOST_WARPS = 16;  // In a team.
 
 template <class T> INLINE T from_partner(T value, int distance) {
-    struct Words {
-        unsigned at[sizeof(T) / 4];
-    };
-    Words words = bit_cast<Words>(value);
+    auto words = bit_cast<Words<T>>(value);
 #pragma unroll
     for (unsigned& word : words.at) word = __shfl_xor_sync(ALL_LANES, word, distance);
     return bit_cast<T>(words);
@@ -19,13 +17,15 @@ template <class T> INLINE T from_partner(T value, int distance) {
 
 class Team {
     // Exchanges between warps alternate between two boards, so each needs only one barrier.
-    static constexpr int SLOT = BOARD_BYTES / (2 * WARP);
+    static constexpr int SLOT = BOARD_BYTES / (2 * MOST_WARPS);
     int board = 0;
 
     template <class S> INLINE static S among_lanes(S sum, int lanes) {
-#pragma unroll 1
-        for (int distance = 1; distance < lanes; distance *= 2)
+#pragma unroll(sizeof(S) <= 16 ? 5 : 1)
+        for (int distance = 1; distance < WARP; distance *= 2) {
+            if (distance >= lanes) break;
             sum.add(from_partner(sum, distance));
+        }
         return sum;
     }
 
@@ -44,7 +44,7 @@ class Team {
         if (size <= WARP) return sum;
         const int warps = size / WARP, lane = threadIdx.x % WARP;
         const int lanes = 1 << (32 - __clz(warps - 1)), source = lane & (lanes - 1);
-        board ^= WARP * SLOT;
+        board ^= MOST_WARPS * SLOT;
         if (lane == 0) shared<S>(board + threadIdx.x / WARP * sizeof(S)) = sum;
         __syncthreads();
         return among_lanes(source < warps ? shared<S>(board + source * sizeof(S)) : S(), lanes);

@@ -34,14 +34,16 @@ template <class N, int LENGTH> struct Vector {
         return found;
     }
 
-    // Sums are balanced trees, with chains of two products at the leaves.
+    // Sums are balanced trees, with chains of products at the leaves. For 16-bit data, which has
+    // bits to spare, one chain takes the whole vector.
     template <int FROM = 0, int COUNT = LENGTH> INLINE N total() const {
         if constexpr (COUNT == 1) return at[FROM];
         else return total<FROM, COUNT / 2>() + total<FROM + COUNT / 2, COUNT / 2>();
     }
     template <int FROM = 0, int COUNT = LENGTH> INLINE N dot(Vector b) const {
         if constexpr (COUNT == 1) return at[FROM] * b.at[FROM];
-        else if constexpr (COUNT == 2) return fma(at[FROM + 1], b.at[FROM + 1], dot<FROM, 1>(b));
+        else if constexpr (COUNT == 2 || SIZE<Stream> == 2)
+            return fma(at[FROM + COUNT - 1], b.at[FROM + COUNT - 1], dot<FROM, COUNT - 1>(b));
         else return dot<FROM, COUNT / 2>(b) + dot<FROM + COUNT / 2, COUNT / 2>(b);
     }
 };
@@ -51,6 +53,24 @@ template <class To, class From> INLINE To bit_cast(From from) {
     To to;
     memcpy(&to, &from, sizeof(To));
     return to;
+}
+
+// A value in the scratch, of any size that is made of 32-bit words.
+template <class T> struct Words {
+    unsigned at[sizeof(T) / 4];
+};
+
+template <class T> INLINE void write_words(char* address, T value) {
+    const auto words = bit_cast<Words<T>>(value);
+#pragma unroll
+    for (int i = 0; i < sizeof(T) / 4; ++i) write(address + 4 * i, words.at[i]);
+}
+
+template <class T> INLINE T read_words(const char* address) {
+    Words<T> words;
+#pragma unroll
+    for (int i = 0; i < sizeof(T) / 4; ++i) words.at[i] = read<unsigned>(address + 4 * i);
+    return bit_cast<T>(words);
 }
 
 // Two 16-bit values in a word, the first in its low half.

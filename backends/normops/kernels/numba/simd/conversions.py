@@ -6,11 +6,14 @@ from typing import Any
 
 from llvmlite import ir
 
+from normops.arrays import CODES
+from normops.kernels.numba.simd.codes import encode
 from normops.kernels.numba.simd.vectors import F32, F64, Format, resize
 from normops.runtime import target
-from normops.runtime.compiled.primitives import I16, I32, call, constant, shuffle, suffix
+from normops.runtime.compiled.primitives import I8, I16, I32, call, constant, shuffle, suffix
 
 STORED = {"float64": F64, "float32": F32, "float16": I16, "bfloat16": I16}
+STORED |= dict.fromkeys(CODES, I8)
 
 
 class _Half(ir.types.Type):  # type: ignore[misc]
@@ -39,6 +42,8 @@ def pack(builder: Any, vector: Any, dtype: str, form: Format, exactly: bool) -> 
     Unless `exactly` is set, bfloat16 takes two short cuts: ties go away from zero, and
     NaN must have its lower half clear, as it has when no operand is wider than bfloat16.
     """
+    if dtype in CODES:
+        return encode(builder, vector, dtype, form)
     lanes, halfwords = form.lanes, ir.VectorType(I16, form.lanes)
     vector = resize(builder, vector, ir.VectorType(F64 if dtype == "float64" else F32, lanes))
     positions = [form.order.index(element) for element in range(lanes)]

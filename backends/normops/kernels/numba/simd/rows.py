@@ -12,23 +12,22 @@ from typing import Any
 
 from llvmlite import ir
 
-from normops.arrays import DTYPES
+from normops.arrays import dtype_named
 from normops.kernels.numba.job import tile_rows
 from normops.kernels.numba.simd.conversions import STORED, pack, unpack
-from normops.kernels.numba.simd.vectors import Format, VectorType, below, resize
+from normops.kernels.numba.simd.partial import load_first, store_first
+from normops.kernels.numba.simd.vectors import Format, VectorType, resize
 from normops.runtime.compiled.primitives import (
     I32,
     I64,
     POINTER,
     Value,
     broadcast,
-    call,
     constant,
     fetch,
     on_stack,
     primitive,
     represent,
-    suffix,
     types,
 )
 from normops.runtime.records import LINE
@@ -51,7 +50,7 @@ class Storage:
 
     @property
     def itemsize(self) -> int:
-        return DTYPES[self.dtype].itemsize
+        return dtype_named(self.dtype).itemsize
 
 
 class RowType(types.Type):  # type: ignore[misc]
@@ -152,15 +151,7 @@ def _element(builder: Any, row: Value, index: Any, pointee: Any) -> Any:
 def load(builder: Any, row: Value, index: Value, count: Value) -> Any:
     """`count` elements from `index` on, then zeros. A full, constant count costs no mask."""
     storage = row.type.storage
-    raw = call(
-        builder,
-        f"llvm.masked.load.{suffix(storage.ir)}.p0",
-        storage.ir,
-        _element(builder, row, index.ir, storage.ir),
-        I32(1),
-        below(builder, list(range(storage.form.lanes)), count.ir),
-        constant(storage.ir, 0),
-    )
+    raw = load_first(builder, _element(builder, row, index.ir, storage.ir), storage.ir, count.ir)
     if storage.private:
         return resize(builder, raw, storage.form.ir)
     return unpack(builder, raw, storage.dtype, storage.form)
@@ -186,9 +177,7 @@ def store(
             # Without this, LLVM merges the two stores and drops the hint.
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
         with plainly:
-            mask = below(builder, list(range(storage.form.lanes)), count.ir)
-            name = f"llvm.masked.store.{suffix(storage.ir)}.p0"
-            call(builder, name, ir.VoidType(), raw, pointer, I32(1), mask)
+            store_first(builder, pointer, raw, count.ir)
 
 
 @primitive(types.float64, implements=operator.getitem, on=[(RowType, types.Integer)])

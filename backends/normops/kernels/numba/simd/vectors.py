@@ -110,6 +110,7 @@ _arithmetic(operator.sub, "fsub")
 _arithmetic(operator.mul, "fmul")
 _arithmetic(operator.truediv, "fdiv")
 _comparison(operator.le, "<=")  # A comparison gives an integer with one bit for each lane.
+_comparison(operator.ge, ">=")
 _comparison(operator.eq, "==")
 
 
@@ -150,6 +151,13 @@ def at_most(builder: Any, a: Value, limit: Value) -> Any:
     """The smaller of the two. NaN in `a` stays."""
     value, bound = _operands(builder, a, limit)
     return builder.select(builder.fcmp_ordered(">", value, bound), bound, value)
+
+
+@primitive(_vector_among)
+def at_least(builder: Any, a: Value, limit: Value) -> Any:
+    """The larger of the two. NaN in `a` stays."""
+    value, bound = _operands(builder, a, limit)
+    return builder.select(builder.fcmp_ordered("<", value, bound), bound, value)
 
 
 @primitive(_vector_among)

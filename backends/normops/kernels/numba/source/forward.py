@@ -1,4 +1,4 @@
-"""The forward kernel, for every operation and dtype."""
+"""The forward kernel, for every dtype. `forward_steps` adds the steps that some operations have."""
 
 from __future__ import annotations
 
@@ -58,33 +58,38 @@ class Shared(NamedTuple):
     slot: int
 
 
-def exports(variant: Variant) -> list[Callable[..., None]]:
+def runner(variant: Variant) -> Callable[..., None]:
+    """A function that takes some rows through `for_tiles`, in the variant's dtypes."""
     (data_at, stream_at, parameters_at), has_offset = row_makers(variant), variant.offset
-    process = _first_stage if variant.in_strips else _tile
 
     @inline
-    def run(process: Callable[..., None], job: Job, first: int, last: int, slot: int) -> None:
+    def run(opener: Any, process: Any, job: Job, first: int, last: int, slot: int) -> None:
         x = data_at(0)
         stats = new_statistics(x)
         gamma = parameter(parameters_at(0), job.gamma, job.offset if has_offset else NO_OFFSET)
         beta = parameter(parameters_at(0), job.beta, NO_OFFSET)
-        for_tiles(
-            _panel, process, job, first, last, Shared(x, stream_at(0), stats, gamma, beta, slot)
-        )
+        shared = Shared(x, stream_at(0), stats, gamma, beta, slot)
+        for_tiles(opener, process, job, first, last, shared)
+
+    return run
+
+
+def exports(variant: Variant) -> list[Callable[..., None]]:
+    run, process = runner(variant), _first_stage if variant.in_strips else _tile
 
     def work(address: int, first: int, last: int, slot: int) -> None:
-        run(process, job_at(address), first, last, slot)
+        run(open_panel, process, job_at(address), first, last, slot)
 
     def work_strips(address: int, first: int, last: int, slot: int) -> None:
         for index in range(first, last):
             job = strips.strip_of(address, job_space(), index, slot)
-            run(_second_stage, job, 0, job.items, 0)
+            run(open_panel, _second_stage, job, 0, job.items, 0)
 
     return [work, work_strips] if variant.in_strips else [work]
 
 
 @inline
-def _panel(job: Job, first: int, count: int, shared: Shared) -> tuple[Rows, Rows]:
+def open_panel(job: Job, first: int, count: int, shared: Shared) -> tuple[Rows, Rows]:
     x = dense_rows(job, job.x, shared.data, first, count, shared.slot)
     return x, dense_rows(job, job.residual, shared.stream, first, count, shared.slot)
 
@@ -92,13 +97,13 @@ def _panel(job: Job, first: int, count: int, shared: Shared) -> tuple[Rows, Rows
 @inline
 def _tile(job: Job, first: int, count: int, panel: Any, done: int, shared: Shared) -> None:
     x, residual = skip(panel[0], done), skip(panel[1], done)
-    source = _measure_sum(job, first, count, x, residual, shared)
-    _write(job, first, count, source, x, residual, shared)
+    source = measure_sum(job, first, count, x, residual, shared)
+    write(job, first, count, source, x, residual, shared)
 
 
 @inline
 def _first_stage(job: Job, first: int, count: int, panel: Any, done: int, shared: Shared) -> None:
-    _measure_sum(job, first, count, skip(panel[0], done), skip(panel[1], done), shared)
+    measure_sum(job, first, count, skip(panel[0], done), skip(panel[1], done), shared)
     strips.save(job, first, count, shared.stats)
 
 
@@ -108,7 +113,7 @@ def _second_stage(job: Job, first: int, count: int, panel: Any, done: int, share
     source = _as_stream(skip(panel[0], done), shared)
     if job.fused:
         source = result_rows(job.sum, shared.stream, first)
-    _write(job, first, count, source, source, source, shared)
+    write(job, first, count, source, source, source, shared)
 
 
 @inline
@@ -118,7 +123,7 @@ def _as_stream(x: Rows, shared: Shared) -> Rows:
 
 
 @inline
-def _measure_sum(job: Job, first: int, count: int, x: Rows, residual: Rows, shared: Shared) -> Rows:
+def measure_sum(job: Job, first: int, count: int, x: Rows, residual: Rows, shared: Shared) -> Rows:
     """Add the residual, if any. Returns the rows that were measured."""
     source, width, streaming = _as_stream(x, shared), job.width, job.streaming != 0
     if job.fused:
@@ -135,7 +140,7 @@ def _measure_sum(job: Job, first: int, count: int, x: Rows, residual: Rows, shar
 
 
 @inline
-def _write(
+def write(
     job: Job, first: int, count: int, source: Rows, x: Rows, residual: Rows, shared: Shared
 ) -> None:
     """Normalise `source`, and fetch what follows in `x` and `residual`."""

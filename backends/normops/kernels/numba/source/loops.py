@@ -131,8 +131,9 @@ def _stream_row(step: Callable[..., None], out: Row, width: int, lead: int, stat
 
 @inline
 def _before_line(row: Row) -> int:
-    """How many elements precede the row's first cache line."""
-    return (-address_of(row) & (LINE - 1)) // itemsize(row)  # type: ignore[no-any-return]
+    """How many elements precede the row's first cache line, or its first vector if that is less."""
+    size = min(LINE, lanes(row) * itemsize(row))
+    return (-address_of(row) & (size - 1)) // itemsize(row)  # type: ignore[no-any-return]
 
 
 @inline
@@ -207,4 +208,4 @@ def peak(size: Callable[..., Vector], like: Row, width: int, state: Any) -> Any:
     while i + full <= width:
         top = larger(top, size(i, full, state))
         i += full
-    return largest(larger(top, size(i, width - i, state)))
+    return largest(larger(top, size(i, width - i, state)) if i < width else top)

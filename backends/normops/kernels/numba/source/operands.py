@@ -68,7 +68,8 @@ def scratch_of(job: Job, slot: int) -> int:
 
 
 @inline
-def _start(job: Job, array: Any, row: int) -> int:
+def start_of(job: Job, array: Any, row: int) -> int:
+    """The address of a row."""
     outer, inner = (0, row) if row < job.run else divmod(row, job.run)
     return array.address + outer * array.outer + inner * array.stride  # type: ignore[no-any-return]
 
@@ -76,7 +77,7 @@ def _start(job: Job, array: Any, row: int) -> int:
 @inline
 def dense_rows(job: Job, array: Any, like: Row, first: int, count: int, slot: int) -> Rows:
     """`count` rows of one run of an array, gathered into scratch if they are not dense."""
-    start = _start(job, array, first)
+    start = start_of(job, array, first)
     if array.gather == 0:
         return Rows(at(like, start), array.stride)
     dense = scratch_of(job, slot) + array.staging
@@ -93,4 +94,4 @@ def result_rows(array: Any, like: Row, first: int) -> Rows:
 @inline
 def columns(job: Job, array: Any, like: Row, first: int) -> Rows:
     """For rows side by side, from `first` on: the `i`th of these holds element `i` of each."""
-    return Rows(at(like, _start(job, array, first)), array.step)
+    return Rows(at(like, start_of(job, array, first)), array.step)
