@@ -119,8 +119,11 @@ def cases(kind, op="add_layer_norm", direction="forward", seed=0):
 
 @pytest.mark.parametrize("kind", sorted(set(corpus.KINDS) - {"examples", "tall"}))
 def test_each_kind_reaches_a_kernels_path_for_whole_vectors(kind):
-    widths = [case.shape[-1] for case in cases(kind) or cases(kind, direction="backward")]
-    assert any(width % 64 == 0 for width in widths)
+    ops = "add_layer_norm", "gated_rms_norm", "modulated_layer_norm", "quantized_rms_norm"
+    found = next(filter(None, (cases(kind, op) for op in ops)), None) or cases(
+        kind, direction="backward"
+    )
+    assert any(case.shape[-1] % 64 == 0 for case in found)
 
 
 @pytest.mark.parametrize("seed", [0, 1])

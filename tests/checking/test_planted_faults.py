@@ -44,6 +44,7 @@ def test_a_subtle_fault_passes_on_ordinary_input(fault):
 def test_every_kind_has_a_planted_fault():
     elsewhere = {"examples", "large", "stream"}  # The last needs a GPU.
     elsewhere |= {name for name, kind in corpus.KINDS.items() if kind.form}  # test_checking_forms
+    elsewhere |= {kind.name for kind in corpus.steps.KINDS}  # test_step_faults
     assert {fault.kind for fault in FAULTS} == set(corpus.KINDS) - elsewhere
 
 

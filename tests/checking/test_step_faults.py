@@ -122,6 +122,14 @@ def test_a_fault_is_found_and_named(kernel, kind, cause):
     assert re.search(cause, " ".join(str(error.value).split())), error.value
 
 
+def test_a_product_that_leaves_the_range_is_an_extreme_fault():
+    (finding,) = assert_correct(gated(), kinds=["extreme-steps"]).findings
+    assert (finding.status, finding.cause) == (
+        "wrong",
+        "A product inside the step leaves the range.",
+    )
+
+
 @pytest.mark.parametrize("to", ["int8", "float8_e4m3fn"])
 def test_truncation_shows_in_16_bits_too(to):
     with pytest.raises(AssertionError, match="truncated"):

@@ -13,6 +13,7 @@ from normbench.cli import app
 from normbench.testing import assert_correct
 from normbench.workers.loading import Choice
 from normbench.workers.process import Worker
+from normops.operations import find
 
 
 @np.errstate(all="ignore")
@@ -24,6 +25,7 @@ def examine(backend, kinds, dtypes, seed=0, properties=False, ops=None, directio
         ("cpu", op, d, t)
         for op in ops or found.ops
         for d in directions or found.directions
+        if d in find(op).directions
         for t in dtypes
     ]
     if isinstance(kinds[0], str):

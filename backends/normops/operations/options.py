@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -73,12 +74,13 @@ def _to(value: Any) -> str:
 
 
 def _switch(name: str, default: bool, torch_type: str = "") -> Option:
-    def check(value: Any) -> bool:
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, got {value!r}")
-        return value
+    return Option(name, default, functools.partial(_boolean, name), _parse_switch, torch_type)
 
-    return Option(name, default, check, _parse_switch, torch_type)
+
+def _boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
 
 
 def _parse_switch(text: str) -> bool:

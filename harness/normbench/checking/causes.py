@@ -245,6 +245,7 @@ CAUSES = [
         lambda seen: seen.not_finite,
     ),
     Cause("gates gate-first", "silu is cut off or inexact for large gates.", "values"),
+    Cause("codes int8-codes static-scale static-int8", "q * scale is not the nearest to y."),
     Cause("extreme-steps", "A product inside the step leaves the range.", "values"),
     Cause("modulation", "1 + scale loses its bits, or is not what is multiplied by.", "values"),
     Cause("modulation", "A row gets the scale or shift of another batch or token.", "neighbours"),
