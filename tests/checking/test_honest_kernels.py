@@ -2,17 +2,18 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import honest_kernels
 from check_support import examine, failures
 from normbench.cases import corpus
+from normbench.oracle.formulas import expect
 from normbench.oracle.grading import judge
 from normbench.workers.buffers import flatten
 from normops import registry
-from normops.arrays import DTYPES
+from normops.arrays import DTYPES, finfo
 from normops.functional import bind
 from normops.operations import OP_NAMES, OPS, PARAMETERS
 from planted import ALL
@@ -62,6 +63,9 @@ def calls(draw):
 @given(calls())
 def test_numpy_is_tight_on_any_finite_operands(call):
     op, operands, eps = call
+    # No kernel can be held to a gradient whose unit of error is itself beyond the dtype.
+    gradients = (each for each in expect(op, operands, eps) if each.output in ("dx", "dgate"))
+    assume(not any((each.unit > finfo(operands["x"].dtype).max).any() for each in gradients))
     results = flatten(bind(registry.get("numpy"), op, operands, eps)())
     verdict = judge(op, operands, eps, results)
     assert verdict.grade == "tight", verdict

@@ -13,7 +13,8 @@ from cli_support import normbench
 from normbench import store
 from normbench.cases.inputs import shape_text
 from normbench.report import page as report
-from normbench.report import sources
+from normbench.report import sources, terminal
+from normbench.report.document import Table
 from normbench.report.plots import bandwidth, drawing
 from normbench.timing.measurement import Entry
 from stored_runs import HOSTILE, LARGE, MEDIUM, finding, invoke, workloads, write_run
@@ -218,3 +219,12 @@ def test_a_run_ends_with_the_page_that_report_would_write(tmp_path):
     assert (tmp_path / "run/report.html").read_bytes() == report.page(
         [store.load(tmp_path / "run")]
     )
+
+
+def test_a_narrow_terminal_wraps_between_words():
+    rows = [["a_long_backend_name", "one_op two_op three_op four_op", "float32 float16"]]
+    terminal.show(
+        [Table("", ["backend", "ops", "dtypes"], rows)], file=(text := io.StringIO()), width=40
+    )
+    assert set(" ".join(rows[0]).split()) <= set(text.getvalue().split())
+    assert max(map(len, text.getvalue().splitlines())) <= 40

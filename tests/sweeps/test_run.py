@@ -45,6 +45,22 @@ def test_the_default_backends_are_checked_timed_and_stored(tmp_path):
     assert len({backend["source_hash"] for backend in host["backends"].values()}) == 4
 
 
+def test_each_step_is_timed_with_its_true_grade(tmp_path):
+    ops = [
+        "gated_rms_norm",
+        "gated_rms_norm:gate_first=True",
+        "modulated_layer_norm",
+        "quantized_rms_norm",
+        "add_quantized_rms_norm:to=int8,static=True",
+    ]
+    options = "--backend=numpy", "--shape=2x40x64", "--dtype=bfloat16", "--direction=all"
+    done, rows = run(tmp_path, *options, *(f"--op={op}" for op in ops))
+    assert done.returncode == 0, done.stderr
+    assert {(row["status"], row["grade"]) for row in rows} == {("ok", "tight")}
+    assert [row["direction"] for row in rows].count("forward") == len(ops)
+    assert [row["direction"] for row in rows].count("backward") == 3
+
+
 def test_only_what_is_right_throughout_is_timed(tmp_path):
     expected = {
         "honest": ["ok", "ok"],

@@ -24,7 +24,7 @@ _BATCHES = [slice(0, 1), slice(1, 8), slice(8, 71), slice(71, _ROWS)]
 
 def bias_cases(make: CaseMaker) -> Iterator[Case]:
     """Random rows: shorter than a vector, with a tail, and of whole vectors."""
-    if make.op.quantized:  # There, any code but the nearest is wrong already.
+    if make.op.quantized:  # `bias.measure` has nothing to say of codes.
         return
     for rows, width in [(200, 7), (64, 100), (40, 1024)]:
         yield make.sized("normal values", 1, rows, width)

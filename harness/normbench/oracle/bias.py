@@ -41,7 +41,7 @@ class Bias:
 def measure(step: Inputs, results: Sequence[Array]) -> Bias | None:
     """The largest bias in results that are otherwise right. Of many rows, the first are read."""
     op, count = step.op, math.prod(step.x.shape[:-1])
-    if count < LEAST_ROWS:
+    if count < LEAST_ROWS or op.quantized:  # Any code but the nearest is wrong already.
         return None
     wanted = max(2 * LEAST_ROWS, _ENOUGH_ELEMENTS // step.x.shape[-1])
     outputs = dict(zip(op.outputs, map(as_rows, results), strict=True))

@@ -28,7 +28,7 @@ def _norms(groups: Sequence[NormGroup]) -> Iterator[Block]:
         rows = [
             [
                 g.layer_class,
-                g.op or Cell("not swapped", "warning"),
+                g.op.replace(":", " ") or Cell("not swapped", "warning"),
                 g.shape,
                 str(g.calls),
                 f"{g.share:.1%}",

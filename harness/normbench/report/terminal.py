@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import rich.box
 import rich.table
 import rich.text
+from rich.cells import cell_len
 from rich.console import Console
 
 from normbench.report.document import Block, Group, Table, Text, printable
@@ -23,6 +24,8 @@ _STYLES = {
     "strong": "bold",
     "subheading": "italic",
 }
+_GAP = 2
+"""Between two columns."""
 
 
 def console(**options: Any) -> Console:
@@ -51,7 +54,7 @@ def _print(screen: Console, blocks: Iterable[Block]) -> None:
         elif isinstance(block, Table):
             for line, style in [(block.title, "strong"), (block.caption, "aside")]:
                 _print(screen, [Text(line, style)] * bool(line))
-            screen.print(_table(block))
+            screen.print(_table(block, screen.width))
         elif isinstance(block, Group):
             _print(screen, [Text(block.title, block.style)] * bool(block.title))
             _print(screen, block.blocks)
@@ -79,7 +82,7 @@ def _print_text(screen: Console, block: Text) -> None:
     screen.print(grid)
 
 
-def _table(table: Table) -> rich.table.Table:
+def _table(table: Table, room: int) -> rich.table.Table:
     """Cells fold when they must, so that nothing is cut short."""
     bare = {"show_edge": False, "pad_edge": False, "collapse_padding": True}
     found = rich.table.Table(box=rich.box.SIMPLE_HEAD, **bare)  # type: ignore[arg-type]
@@ -94,4 +97,20 @@ def _table(table: Table) -> rich.table.Table:
             found.add_row(*(_text(" ".join(filter(None, [c.text, c.note])), c.style) for c in row))
         else:
             found.add_section()
+    _wrap_between_words(found.columns, room)
     return found
+
+
+def _wrap_between_words(columns: Sequence[rich.table.Column], room: int) -> None:
+    """Narrows the cells that have spaces. Rich narrows the widest, and so would split a name."""
+    texts = [[str(each) for each in (column.header, *column.cells)] for column in columns]
+    widths = [max(map(cell_len, own)) for own in texts]
+    spare = [
+        0 if column.no_wrap else width - max(map(cell_len, " ".join(own).split()), default=0)
+        for column, width, own in zip(columns, widths, texts, strict=True)
+    ]
+    excess = sum(widths) + _GAP * (len(columns) - 1) - room
+    for _ in range(excess if excess <= sum(spare) else 0):
+        place = spare.index(max(spare))
+        spare[place] -= 1
+        columns[place].max_width = widths[place] = widths[place] - 1
