@@ -2,7 +2,8 @@
 
 Every operation, direction, dtype and thread count gets cases from some of the regions
 below, and float32 LayerNorm forward gets all of them. `--torch` times LayerNorm against eager
-PyTorch instead, at the sizes that models have. Other options go to `normbench run`.
+PyTorch instead, at the sizes that models have. `--steps` times the gated, modulated and quantized
+norms against PyTorch, eager and compiled. Other options go to `normbench run`.
 """
 
 import argparse
@@ -49,6 +50,13 @@ MODEL_REGIONS = {
     **{name: REGIONS[name] for name in ("small", "medium", "large")},
     "many rows": ((1 * MB, 32 * MB), (64, 192), {}),
 }
+STEPS = [
+    "gated_rms_norm",
+    "gated_rms_norm:gate_first=True",
+    "modulated_layer_norm",
+    "quantized_rms_norm",
+    "add_quantized_rms_norm:to=int8",
+]
 HEADLINE = "layer_norm", "forward", "float32"
 
 
@@ -87,6 +95,13 @@ def against_torch(rng, each):
     cases = itertools.product(MODEL_REGIONS, DIRECTIONS, dtypes, (1, 2), range(each))
     blocks = [draw(rng, region, "layer_norm", *kernel) for region, *kernel, _ in cases]
     return {"backends": ["numba", "torch"], "baseline": "torch"}, blocks
+
+
+def of_steps(rng, each):
+    regions, peers = ("one row", "small", "medium", "large", "huge"), ["torch", "torch-compile"]
+    cases = itertools.product(regions, STEPS, ("float32", "bfloat16"), range(each))
+    blocks = [draw(rng, region, op, "forward", dtype, 2) for region, op, dtype, _ in cases]
+    return {"backends": ["numba", *peers], "baseline": peers}, blocks
 
 
 def config_text(choose, seed, each):
@@ -151,14 +166,18 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--each", type=int, default=2, help="regions for each kernel")
     parser.add_argument("--out", type=Path, default=time.strftime("results/surface-%Y%m%d-%H%M%S"))
-    parser.add_argument("--torch", action="store_true", help="LayerNorm against PyTorch alone")
+    for flag, choose, text in [
+        ("--torch", against_torch, "LayerNorm against PyTorch alone"),
+        ("--steps", of_steps, "the gated, modulated and quantized norms"),
+    ]:
+        parser.add_argument(flag, dest="choose", action="store_const", const=choose, help=text)
     parser.add_argument("--show", action="store_true", help="only sum up the run in --out")
     options, others = parser.parse_known_args()
     status = 0
     if not options.show:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "surface.toml")
-            choose = against_torch if options.torch else against_peers
+            choose = options.choose or against_peers
             path.write_text(config_text(choose, options.seed, options.each))
             command = ["normbench", "run", f"--config={path}", f"--out={options.out}", *others]
             status = subprocess.run([sys.executable, "-m", *command]).returncode

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -149,10 +150,10 @@ def unequal_terms(rows: Sequence[Row]) -> Iterator[str]:
         row for row in timed if (row.page_faults or 0) * _FAULT_US > _FELT * (row.median_us or 0)
     ]
     for backend, own in grouped(faulting, lambda row: row.backend).items():
-        most = max(row.page_faults or 0 for row in own)
+        most = math.ceil(max(row.page_faults or 0 for row in own))
         despite = ", though freed memory was kept for it" * (own[0].allocator != SYSTEM)
         yield (
-            f"{backend} has up to {most:,.0f} page faults a call in {counted(len(own), 'case')}"
+            f"{backend} has up to {most:,} page faults a call in {counted(len(own), 'case')}"
             f"{despite}. Its time includes them."
         )
 
