@@ -88,6 +88,7 @@ def stages(folder, rehearsing, others):
     checks = {"tests": [*pytest, "tests/gpu", "--numprocesses=auto", "--maxprocesses=12"]}
     for tool in ("memcheck", "racecheck"):
         sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+        sanitizer += ["--require-cuda-init=no"] * rehearsing
         checks[tool] = [*sanitizer, *pytest, "tests/gpu/test_gpu_cupy.py", "-k", "sanitizer"]
     yield checks, TESTS
     yield {"ways": [sys.executable, "benchmarks/cuda_ways.py", *["--dry"] * rehearsing]}, SWEEP
