@@ -34,7 +34,7 @@ WAYS: dict[tuple[str, int], Sequence[tuple[int, int, int]]] = {
     ("forward", 2): [(4, 768, 4), (8, 512, 4)],
     ("forward", 4): [(4, 768, 4), (16, 512, 4)],
     ("forward", 8): [(4, 512, 4), (8, 512, 2)],
-    ("mixed forward", 2): [(4, 640, 4), (8, 512, 4)],
+    ("mixed forward", 2): [(4, 640, 4), (8, 512, 2)],
     ("wide forward", 2): [(2, 512, 4), (4, 512, 4)],
     ("backward", 2): [(4, 384, 4)],
     ("backward", 4): [(4, 384, 4), (8, 256, 4)],
@@ -46,6 +46,7 @@ WAYS: dict[tuple[str, int], Sequence[tuple[int, int, int]]] = {
     ("step", 2): [(2, 512, 4), (4, 512, 2)],
     ("step", 4): [(4, 512, 4), (8, 512, 2)],
     ("step", 8): [(4, 512, 1)],
+    ("codes", 4): [(4, 768, 4), (8, 512, 4)],
 }
 """By the kind of kernel and the bytes of an element. The first way that fits is taken.
 
@@ -148,6 +149,7 @@ def ways_key(problem: Problem) -> tuple[str, int]:
     backward = op.direction == "backward"
     kinds = {
         "step": op.gated or op.modulated,
+        "codes": op.quantized,
         f"wide {op.direction}": problem.dtype != problem.stream_dtype,
         f"mixed {op.direction}": problem.dtype != problem.parameter_dtype,
         "fused backward": backward and op.fused,
