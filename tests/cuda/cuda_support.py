@@ -63,6 +63,7 @@ def variants():
     calls = [*itertools.product(PLAIN, sorted(pairs))]
     calls += [(find(op, way), (dtype, dtype)) for op, dtype in FORMS for way in DIRECTIONS]
     calls += [(find(op), (dtype, dtype)) for op, dtype in STEPS]
+    calls += [(find("rms_norm:offset=1", "backward"), ("bfloat16", "float32"))]
     for (op, pair), width in itertools.product(calls, sorted(widths)):
         for launch in planner.schedule(problem(op, (1, 4, width), *pair), H100, True).launches:
             found[launch.variant] = op, width

@@ -146,14 +146,14 @@ def _columns(rows: Launch, limits: Limits) -> tuple[Launch, ...]:
 def ways_key(problem: Problem) -> tuple[str, int]:
     """Where in `WAYS` the problem's are."""
     op, itemsize = problem.op, DTYPES[problem.dtype].itemsize
-    backward = op.direction == "backward"
+    backward, mixed = op.direction == "backward", problem.dtype != problem.parameter_dtype
     kinds = {
         "step": op.gated or op.modulated,
         "codes": op.quantized,
         f"wide {op.direction}": problem.dtype != problem.stream_dtype,
-        f"mixed {op.direction}": problem.dtype != problem.parameter_dtype,
+        f"mixed {op.direction}": mixed,
         "fused backward": backward and op.fused,
-        "rms backward": backward and not op.centred,
+        "rms backward": backward and not op.centred and not (mixed and problem.offset),
         op.direction: True,
     }
     return next((kind, itemsize) for kind in kinds if kinds[kind] and (kind, itemsize) in WAYS)
