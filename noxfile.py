@@ -81,11 +81,11 @@ def real(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests that need no CUDA."""
+    """Run the tests that need no CUDA. `-- -m slow` runs the few that this leaves out."""
     install(session, "peers", "cluster", "models", groups=("tests", "triton"))
     session.env.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")  # Cores are shared.
     parts = ["--ignore=tests/cuda", "--ignore=tests/gpu", "--numprocesses=auto", "--maxprocesses=4"]
-    session.run("pytest", *(session.posargs or parts))
+    session.run("pytest", *(session.posargs or [*parts, "-m", "not slow"]))
 
 
 @nox.session
