@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import honest_kernels
-from check_support import examine, failures
+from check_support import each_dtype, examine, failures
 from normbench.cases import corpus
 from normbench.oracle.formulas import expect
 from normbench.oracle.grading import judge
@@ -30,13 +30,14 @@ def test_an_honest_kernel_passes_every_core_kind(backend):
     assert {finding.status for finding in checks.findings} == {"ok"}
 
 
+@pytest.mark.slow
 @each_kernel
 def test_an_honest_kernel_passes_on_other_values_and_dtypes(backend):
     for seed in (1, 2):
         assert failures(examine(backend, BY_VALUE, ALL, seed)) == []
 
 
-@pytest.mark.parametrize("dtype", ALL)
+@each_dtype(slow=["float32", "float16"])
 def test_numpy_is_tight_on_every_kind(dtype):
     """The kinds about shape and behaviour run on one operation, for speed."""
     findings = examine("numpy", ["core", "extreme"], [dtype], ops=["layer_norm"]).findings

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cuda_emulator import Emulated, Library
-from cuda_support import variants
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,10 +27,12 @@ def build(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def library(build):
-    made = build()
+def library(build, request):
+    """Compiles on all cores the variants that selected tests name, and others when called."""
+    made, name = build(), "test_every_variant_on_ordinary_and_hard_rows"
+    tests = [item for item in request.session.items if item.originalname == name]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(made.entry, variants()))
+        list(pool.map(made.entry, [test.callspec.params["variant"] for test in tests]))
     return made
 
 

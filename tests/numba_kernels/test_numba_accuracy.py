@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import normops
+from check_support import each_dtype
 from normbench.cases.values import cast, companions
 from normbench.oracle.grading import judge
 from normbench.testing import assert_correct
@@ -17,18 +18,13 @@ from normops.operations import DIRECTIONS, OPS, unpack
 pytestmark = pytest.mark.parametrize("direction", DIRECTIONS)
 
 
-def each_dtype(slow=()):
-    params = [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in DTYPES]
-    return pytest.mark.parametrize("dtype", params)
-
-
-@each_dtype()
+@each_dtype(slow=["float16"])
 def test_the_corpus(direction, dtype):
     checks = assert_correct("numba", ops=normops.Backend.ops, directions=direction, dtypes=dtype)
     assert {finding.grade for finding in checks.findings} == {"tight"}
 
 
-@each_dtype(slow=("float16", "float64"))
+@each_dtype(slow=["float64", "float32", "float16"])
 def test_the_corpus_in_each_form(direction, dtype):
     ops = ["layer_norm:axis=1", "add_rms_norm:axis=1,offset=1", "rms_norm:offset=1"]
     ops += ["add_layer_norm:residual=float32"] * dtype.endswith("16")
@@ -50,7 +46,7 @@ def rows(draw, dtype):
         return np.where(np.isfinite(x), x, np.ones_like(x))
 
 
-@each_dtype(slow=("float16",))
+@each_dtype(slow=["float16"])
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_any_finite_input(direction, dtype, data):

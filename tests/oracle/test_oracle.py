@@ -117,6 +117,7 @@ def slopes(op, operands, eps):
     }
 
 
+@pytest.mark.slow
 @each_range
 def test_gradients_match_finite_differences(dtype, eps, sizes):
     for op in BACKWARD:

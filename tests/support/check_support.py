@@ -5,6 +5,7 @@ import subprocess
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from typer.testing import CliRunner
 
 from normbench.cases import corpus
@@ -13,7 +14,14 @@ from normbench.cli import app
 from normbench.testing import assert_correct
 from normbench.workers.loading import Choice
 from normbench.workers.process import Worker
+from normops.arrays import DTYPES
 from normops.operations import find
+
+
+def each_dtype(slow):
+    """Runs a test for every dtype, with the `slow` mark on those named."""
+    params = [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in DTYPES]
+    return pytest.mark.parametrize("dtype", params)
 
 
 @np.errstate(all="ignore")
